@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: demo test test-models lint setup
+.PHONY: demo test test-exhaustive test-models lint setup
 
 demo: $(STAMP)
 	mkdir -p build
@@ -12,6 +12,9 @@ demo: $(STAMP)
 
 test: $(STAMP)
 	$(BIN)/pytest -n 2
+
+test-exhaustive: $(STAMP)
+	$(BIN)/pytest -n 2 -m exhaustive
 
 test-models: $(STAMP)
 	$(BIN)/pytest -m download -rP tests/test_real_models.py
