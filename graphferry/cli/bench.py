@@ -46,7 +46,7 @@ def bench(
     """Measure a model's latency and memory, and where its time goes."""
     from graphferry.api.model import Model
     from graphferry.graph.types import type_of
-    from graphferry.parity.generation import generate_feeds
+    from graphferry.parity.inputs import generate_feeds
     from graphferry.runtime.profiling import profile
 
     start = time.perf_counter()

@@ -13,7 +13,7 @@ from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError, counted
 from graphferry.graph.types import type_of
 from graphferry.parity.comparison import compare, is_flat, is_rounding, leeways
-from graphferry.parity.generation import generate_feed_sets, generate_feeds
+from graphferry.parity.inputs import generate_feed_sets, generate_feeds
 from graphferry.parity.noise import rounding_noise
 from graphferry.parity.report import Comparison, Report
 from graphferry.parity.runners import (
@@ -47,7 +47,9 @@ class Trial:
     def several(cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int) -> list[Trial]:
         if feeds is not None:
             return [cls.of(model, feeds)]
-        return [cls._generated(model, s, seed) for s in generate_feed_sets(model.program, seed)]
+        return [
+            cls._generated(model, s.feeds, seed) for s in generate_feed_sets(model.program, seed)
+        ]
 
     @classmethod
     def _generated(cls, model: Imported, feeds: Mapping[str, Any], seed: int) -> Trial:

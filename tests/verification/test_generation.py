@@ -3,13 +3,13 @@ import pytest
 
 import graphferry as gf
 from graphferry import ops
-from graphferry.parity.generation import generate_feed_sets
+from graphferry.parity.inputs import generate_feed_sets
 from tests.verification.models import floats
 
 
 def sets(function, seed=0, **inputs):
     types = {name: gf.TensorType(*spec) for name, spec in inputs.items()}
-    return list(generate_feed_sets(gf.trace(function, **types).program, seed))
+    return [s.feeds for s in generate_feed_sets(gf.trace(function, **types).program, seed)]
 
 
 def test_sets_vary_in_size_and_hold_zeros_ties_and_negatives():
@@ -57,5 +57,5 @@ def test_floats_stay_where_the_op_is_defined():
 )
 def test_open_sizes_are_found(function, shape):
     model = gf.trace(function, x=gf.TensorType("float32", shape))
-    for feeds in generate_feed_sets(model.program, 0):
+    for _, feeds in generate_feed_sets(model.program, 0):
         assert model(feeds["x"]).size

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphferry.graph.dtypes import BOOL, STRING, Array, DType, is_complex, is_integer
-from graphferry.parity.input_domains import Domain
+from graphferry.parity.inputs.domains import Domain
 
 _WORDS = (b"the", b"Ferry", b"two words", b"a,b,c", b"42", b"the quick brown fox", b"x-1.5")
 _ODD_WORDS = (b"", b" padded ", b"UPPER  lower", "na\u00efve caf\u00e9".encode())

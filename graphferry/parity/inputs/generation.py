@@ -17,14 +17,20 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Program, SequenceType, TensorType, Type, Value
 from graphferry.graph.dtypes import STRING, is_integer
 from graphferry.graph.types import tensor_type
-from graphferry.parity.input_domains import input_domains
-from graphferry.parity.input_values import Style, draw
-from graphferry.parity.probing import Obstacle, Probe
+from graphferry.parity.inputs.domains import input_domains
+from graphferry.parity.inputs.probing import Obstacle, Probe
+from graphferry.parity.inputs.sampling import Style, draw
 
 Feeds = dict[str, Any]
 Shape = tuple[int, ...]
 Guess = Mapping[tuple[str, Any], Any]
 """Choices by key: ("style", input), ("shape", input) if its rank is open, and ("size", label)."""
+
+
+class FeedSet(NamedTuple):
+    name: str
+    """What kind of values these are, such as "usual" or "tiny"."""
+    feeds: Feeds
 
 
 class _Plan(NamedTuple):
@@ -51,7 +57,7 @@ def generate_feeds(program: Program, seed: int, batch: int = _PLANS[0].batch) ->
     return search.feeds(search.solve(search.start(_PLANS[0]._replace(batch=batch)), 0)[0], 0)
 
 
-def generate_feed_sets(program: Program, seed: int) -> Iterator[Feeds]:
+def generate_feed_sets(program: Program, seed: int) -> Iterator[FeedSet]:
     """The feeds of `generate_feeds`, then up to two more sets that `program` accepts.
 
     They have other sizes where the model allows, and one is rich in zeros, ties and negatives.
@@ -59,7 +65,7 @@ def generate_feed_sets(program: Program, seed: int) -> Iterator[Feeds]:
     search = _Search(program, seed)
     usual = search.start(_PLANS[0])
     found, is_accepted = search.solve(usual, 0)
-    yield search.feeds(found, 0)
+    yield FeedSet("usual", search.feeds(found, 0))
     if not (is_accepted and search.types):
         return
     learned = {key: choice for key, choice in found.items() if choice != usual[key]}
@@ -68,7 +74,9 @@ def generate_feed_sets(program: Program, seed: int) -> Iterator[Feeds]:
         styles = {key: choice for key, choice in start.items() if key[0] == "style"}
         for guess in ({**start, **learned}, {**found, **styles}, found):
             if search.is_small(guess) and search.obstacle(guess, number) is None:
-                yield search.feeds(guess, number)
+                yield FeedSet(
+                    "edges" if number == 1 else "other sizes", search.feeds(guess, number)
+                )
                 break
 
 
