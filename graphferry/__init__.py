@@ -6,7 +6,7 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from graphferry.errors import GraphFerryError, NoOpNameFoundException
+from graphferry.errors import GraphFerryError, InternalError, NoOpNameFoundException
 
 if TYPE_CHECKING:
     from graphferry import mappings as mappings
@@ -49,7 +49,14 @@ _HOMES = {
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}
 
-__all__ = ["GraphFerryError", "NoOpNameFoundException", "mappings", "ops", *_HOME_OF]
+__all__ = [
+    "GraphFerryError",
+    "InternalError",
+    "NoOpNameFoundException",
+    "mappings",
+    "ops",
+    *_HOME_OF,
+]
 
 
 def __getattr__(name: str) -> Any:

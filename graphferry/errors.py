@@ -10,9 +10,25 @@ from contextlib import contextmanager
 class GraphFerryError(Exception):
     """An expected failure: the message names the cause and, where there is one, the next step."""
 
+    names_node = False
+    """Whether the message already names the source node."""
+    keeps_class = False
+    """Whether callers catch this class by name, so that it must survive a change of message."""
+
+
+class InternalError(GraphFerryError):
+    """A bug in graphferry, never blamed on the model or its inputs.
+
+    Code that catches `GraphFerryError` to retry, reword or carry on must let this one through.
+    """
+
+    keeps_class = True
+
 
 class NodeError(GraphFerryError):
     """A failure whose message already names the source node."""
+
+    names_node = True
 
 
 class NoOpNameFoundException(GraphFerryError):
@@ -21,6 +37,7 @@ class NoOpNameFoundException(GraphFerryError):
     `ops` maps each such op type to the names of the nodes that use it, and `counts` to their number.
     """
 
+    names_node = True
     stop_before: Sequence[str] = ()
     """Tensors to ask for as outputs, so that those ops are not needed."""
     start_after: Sequence[str] = ()
@@ -85,9 +102,13 @@ def _cause(error: Exception) -> str:
 
 def at_node(name: str, op_type: str, error: Exception) -> GraphFerryError:
     """`error`, restated to name the source node where it arose."""
-    if isinstance(error, NodeError | NoOpNameFoundException):
+    if isinstance(error, GraphFerryError) and error.names_node:
         return error
     where = f"node {name!r} ({printable(op_type)})" if name else printable(op_type)
+    if isinstance(error, GraphFerryError) and error.keeps_class:
+        restated = type(error)(f"{where}: {error}")
+        restated.names_node = True
+        return restated
     return NodeError(f"{where}: {_cause(error)}")
 
 

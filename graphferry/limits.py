@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from graphferry.errors import GraphFerryError
 
 
+class LimitExceeded(GraphFerryError):
+    """A refusal because a field of `LIMITS` would be passed. The message names the field."""
+
+    keeps_class = True
+
+
 @dataclass(slots=True)
 class Limits:
     nesting_depth: int = 32
@@ -31,7 +37,7 @@ class Limits:
     def check(self, limit: str, amount: int, what: str) -> None:
         """Refuse `what` if `amount` exceeds the field named `limit`."""
         if amount > getattr(self, limit):
-            raise GraphFerryError(
+            raise LimitExceeded(
                 f"{what} is too large: {amount:,} is over the {limit} limit of "
                 f"{getattr(self, limit):,} "
                 f"(raise it with --limit {limit}=N, or in graphferry.LIMITS)"
