@@ -27,6 +27,7 @@ from graphferry.graph.dtypes import (
 from graphferry.graph.types import broadcast_shapes
 from graphferry.limits import LIMITS
 from graphferry.ops.examples import parse_example as parse_example
+from graphferry.ops.fingerprint import fingerprint64
 from graphferry.ops.reductions import reduced_type
 from graphferry.ops.rules import DISCRETE, floats, ints, listed, normalize_axis, require, sample
 
@@ -87,9 +88,9 @@ def string_strip(x: Array, /) -> Array:
 @_per_string("string_hash_bucket", INT64, buckets=7)
 def string_hash_bucket(x: Array, /, buckets: int) -> Array:
     """FarmHash's Fingerprint64, modulo `buckets`."""
-    import farmhash
-
-    return _each(lambda s: farmhash.fingerprint64(s) % buckets, x, INT64)
+    if not 0 < buckets < 2**63:
+        raise GraphFerryError(f"the number of buckets must be a positive int64, got {buckets}")
+    return (fingerprint64(x.ravel().tolist()) % np.uint64(buckets)).astype(INT64).reshape(x.shape)
 
 
 @lru_cache(maxsize=256)
