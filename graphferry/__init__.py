@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from graphferry.graph import composite as composite
     from graphferry.graph import primitive as primitive
     from graphferry.limits import LIMITS as LIMITS
-    from graphferry.parity.report import Report as Report
+    from graphferry.parity.reports.report import Report as Report
     from graphferry.parity.verification import verify as verify
 
 # Loaded on first use, so that `graphferry --help` does not wait for NumPy.
@@ -44,7 +44,7 @@ _HOMES = {
         "primitive",
     ],
     "limits": ["LIMITS"],
-    "parity.report": ["Report"],
+    "parity.reports.report": ["Report"],
     "parity.verification": ["verify"],
 }
 _HOME_OF = {name: module for module, names in _HOMES.items() for name in names}

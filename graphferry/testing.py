@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from graphferry.errors import GraphFerryError
-from graphferry.parity.cases import find_cases
-from graphferry.parity.replay import replay, summary
+from graphferry.parity.cases.folders import find_cases
+from graphferry.parity.cases.replay import replay, summary
 
 __all__ = ["cases", "check"]
 

@@ -17,7 +17,7 @@ from graphferry.limits import LIMITS
 
 if TYPE_CHECKING:
     from graphferry.importer.request import Request
-    from graphferry.parity.runners import Imported
+    from graphferry.parity.references.runners import Imported
 
 DEBUG = "graphferry.debug"
 OUTPUT_IS_A_TENSOR = "--output names a tensor; the file to write is -o."
@@ -49,7 +49,7 @@ class ModelChoice:
         return Request.of(inputs, self.output or None, self.signature, None, fixed, tags)
 
     def imported(self) -> Imported:
-        from graphferry.parity.runners import Imported
+        from graphferry.parity.references.runners import Imported
 
         try:
             return Imported.open(self.path, self.request())

@@ -53,12 +53,12 @@ def verify(
 
     MODEL is a model, or a folder of the cases that --record writes.
     """
-    from graphferry.parity import cases, recording
+    from graphferry.parity.cases import folders, recording
     from graphferry.parity.conversion import Verdict
-    from graphferry.parity.html import write_page
+    from graphferry.parity.reports.html import write_page
     from graphferry.parity.verification import verify_imported
 
-    if found := cases.find_cases(choice.path):
+    if found := folders.find_cases(choice.path):
         _refuse_model_options(choice.path)
         return _replay(found, tolerance, as_json)
 
@@ -121,7 +121,7 @@ def _refuse_model_options(folder: Path) -> None:
 
 
 def _replay(cases: Sequence[Path], tolerance: float | None, as_json: bool) -> None:
-    from graphferry.parity.replay import replay, summary, tally
+    from graphferry.parity.cases.replay import replay, summary, tally
 
     replays = []
     for number, case in enumerate(cases, 1):

@@ -19,8 +19,7 @@ from graphferry.graph import Program
 from graphferry.graph.dtypes import as_text
 from graphferry.graph.feeds import spelling
 from graphferry.importer.request import Request
-from graphferry.parity.report import Report
-from graphferry.parity.runners import (
+from graphferry.parity.references.runners import (
     FeedSets,
     Imported,
     NoReference,
@@ -31,6 +30,7 @@ from graphferry.parity.runners import (
     run_on_core,
     second_opinion_for,
 )
+from graphferry.parity.reports.report import Report
 from graphferry.parity.trials import Trial, summarized
 
 

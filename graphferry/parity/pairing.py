@@ -17,7 +17,7 @@ from graphferry.graph.types import compatible, merge_shapes, tensor_type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
 from graphferry.importer.tensorflow.meta_graph import SavedModelSource
-from graphferry.parity.runners import Imported
+from graphferry.parity.references.runners import Imported
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,16 @@ import numpy as np
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError, counted
 from graphferry.graph.types import type_of
-from graphferry.parity.comparison import compare, is_flat, is_rounding, leeways
+from graphferry.parity.comparison.rounding import rounding_noise
+from graphferry.parity.comparison.tensors import compare, is_flat, is_rounding, leeways
 from graphferry.parity.inputs import generate_feed_sets, generate_feeds
-from graphferry.parity.noise import rounding_noise
-from graphferry.parity.report import Comparison, Report
-from graphferry.parity.runners import (
+from graphferry.parity.references.runners import (
     Imported,
     ReferenceFailed,
     Results,
     Runner,
 )
+from graphferry.parity.reports.report import Comparison, Report
 
 ADVICE = "\nThe inputs were generated; give real ones with --input, or sizes with --shape."
 _NOISE = "is nothing but rounding noise"

@@ -10,14 +10,13 @@ from typing import Any
 
 from graphferry.errors import GraphFerryError
 from graphferry.importer.request import InputSpec, Request
-from graphferry.parity.cases import check_case_destination
-from graphferry.parity.comparison import check_tolerance
-from graphferry.parity.matching import Side, match_tensors
-from graphferry.parity.node_by_node import compare_nodes
+from graphferry.parity.cases.folders import check_case_destination
+from graphferry.parity.cases.reproducer import save_reproducer
+from graphferry.parity.comparison.matching import Side, match_tensors
+from graphferry.parity.comparison.node_by_node import compare_nodes
+from graphferry.parity.comparison.tensors import check_tolerance
 from graphferry.parity.pairing import Counterpart, in_layout
-from graphferry.parity.report import Comparison, Report
-from graphferry.parity.reproducer import save_reproducer
-from graphferry.parity.runners import (
+from graphferry.parity.references.runners import (
     FeedSets,
     Imported,
     ReferenceFailed,
@@ -28,7 +27,8 @@ from graphferry.parity.runners import (
     run_on_core,
     second_opinion_for,
 )
-from graphferry.parity.tracing import Trace
+from graphferry.parity.references.tracing import Trace
+from graphferry.parity.reports.report import Comparison, Report
 from graphferry.parity.trials import ADVICE, Trial, summarized
 
 

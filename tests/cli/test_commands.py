@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import graphferry as gf
 from graphferry.cli import main
-from graphferry.parity import runners
+from graphferry.parity.references import runners
 
 ROOT = Path(__file__).parents[2]
 IMAGES = "--input digits_images.npy"

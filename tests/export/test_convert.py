@@ -19,7 +19,8 @@ from graphferry.cli import main
 from graphferry.exporter import saving
 from graphferry.formats.onnx import writing
 from graphferry.graph import rewrite
-from graphferry.parity import conversion, runners, worker
+from graphferry.parity import conversion
+from graphferry.parity.references import runners, worker
 from tests.arrays import floats
 from tests.parity.harness import case, tf
 

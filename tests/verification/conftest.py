@@ -3,7 +3,7 @@ import importlib
 
 import pytest
 
-from graphferry.parity import runners, worker
+from graphferry.parity.references import runners, worker
 
 
 def serve_here(framework, module, folder):

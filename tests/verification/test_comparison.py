@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphferry as gf
-from graphferry.parity.comparison import TOLERANCES, Leeway, compare, leeways
+from graphferry.parity.comparison.tensors import TOLERANCES, Leeway, compare, leeways
 
 LOGITS = np.random.default_rng(0).standard_normal(1000).astype("float32")
 NOISE = np.random.default_rng(1).uniform(-1e-4, 1e-4, 1000).astype("float32")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphferry as gf
-from graphferry.parity import runners
+from graphferry.parity.references import runners
 
 DIGITS = Path(__file__).parents[2] / "fixtures" / "digits.pb"
 

@@ -10,8 +10,8 @@ from string import Template
 
 from graphferry.errors import counted
 from graphferry.files import staged
-from graphferry.parity.html_figures import error_plot, neighbourhood, number, text
-from graphferry.parity.report import Comparison, Report
+from graphferry.parity.reports.html_figures import error_plot, neighbourhood, number, text
+from graphferry.parity.reports.report import Comparison, Report
 
 
 def write_page(report: Report, path: Path) -> None:

@@ -12,8 +12,8 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Graph, Node, Value
 from graphferry.graph.dtypes import Array, DType, as_array, dtype_name, is_narrow_float, real_dtype
 from graphferry.graph.types import tensor_type, type_of
-from graphferry.parity.noise import is_inexact, widened
-from graphferry.parity.report import Comparison
+from graphferry.parity.comparison.rounding import is_inexact, widened
+from graphferry.parity.reports.report import Comparison
 
 TOLERANCES = {"float64": 1e-9, "float32": 5e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """The error allowed, as a fraction of a tensor's scale. Other dtypes must match exactly."""

@@ -11,8 +11,8 @@ from graphferry.errors import GraphFerryError
 from graphferry.formats.tensorflow.tensors import decode_tensor
 from graphferry.importer.paths import inside_folder
 from graphferry.importer.tensorflow.meta_graph import CheckpointSource, SavedModelSource
-from graphferry.parity.cases import check_case_destination, request_in, write_case
-from graphferry.parity.runners import Imported, reference_for
+from graphferry.parity.cases.folders import check_case_destination, request_in, write_case
+from graphferry.parity.references.runners import Imported, reference_for
 
 
 def check_recordable(model: Imported, folder: Path) -> None:

@@ -23,8 +23,8 @@ from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request, SourceModel
 from graphferry.importer.tensorflow.extraction import SessionJob
 from graphferry.importer.tensorflow.inlining import inline_calls
-from graphferry.parity.tracing import Trace
-from graphferry.parity.worker import plain
+from graphferry.parity.references.tracing import Trace
+from graphferry.parity.references.worker import plain
 
 TIMEOUT_SECONDS = 600.0
 _QUIET_CPU = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "-1"}
@@ -198,7 +198,7 @@ def _in_worker(
         for number, feeds in enumerate(feed_sets):
             write_npz(folder / f"feeds{number}.npz", feeds)
         try:
-            _run_worker(framework, f"graphferry.parity.{worker}", folder)
+            _run_worker(framework, f"graphferry.parity.references.{worker}", folder)
         except ReferenceFailed as error:
             yield from [error] * len(feed_sets)
             return

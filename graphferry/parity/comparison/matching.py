@@ -13,11 +13,11 @@ from graphferry import ops
 from graphferry.graph import Value
 from graphferry.graph.dtypes import Array
 from graphferry.graph.types import type_of
-from graphferry.parity.comparison import Leeway, is_flat, leeways
-from graphferry.parity.likeness import Pool, nearest
-from graphferry.parity.noise import is_inexact
-from graphferry.parity.report import NO_COUNTERPART, Comparison
-from graphferry.parity.tracing import Trace
+from graphferry.parity.comparison.likeness import Pool, nearest
+from graphferry.parity.comparison.rounding import is_inexact
+from graphferry.parity.comparison.tensors import Leeway, is_flat, leeways
+from graphferry.parity.references.tracing import Trace
+from graphferry.parity.reports.report import NO_COUNTERPART, Comparison
 
 
 class Side:

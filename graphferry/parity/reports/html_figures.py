@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from graphferry.errors import printable
-from graphferry.parity.report import Comparison
+from graphferry.parity.reports.report import Comparison
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 290, 48, 540, 12, 262
 _BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW = 172, 38, 184, 62

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from graphferry.parity.worker import Run, serve
+from graphferry.parity.references.worker import Run, serve
 
 
 def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:

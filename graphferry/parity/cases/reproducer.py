@@ -10,9 +10,9 @@ from typing import Any, cast
 from graphferry.graph.types import type_of
 from graphferry.importer.request import Request
 from graphferry.importer.tensorflow.extraction import isolate
-from graphferry.parity.cases import write_case
-from graphferry.parity.runners import Imported, session_job
-from graphferry.parity.tracing import Trace
+from graphferry.parity.cases.folders import write_case
+from graphferry.parity.references.runners import Imported, session_job
+from graphferry.parity.references.tracing import Trace
 
 
 def save_reproducer(

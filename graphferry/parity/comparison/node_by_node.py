@@ -20,10 +20,10 @@ from graphferry.graph.interpreter import last_uses, run_node
 from graphferry.graph.randomness import seeded
 from graphferry.graph.types import type_of
 from graphferry.importer.listing import SourceTensor
-from graphferry.parity.comparison import Leeway, coarsest, compare, is_rounding, leeways
-from graphferry.parity.noise import rounding_noise
-from graphferry.parity.report import Comparison
-from graphferry.parity.tracing import Trace
+from graphferry.parity.comparison.rounding import rounding_noise
+from graphferry.parity.comparison.tensors import Leeway, coarsest, compare, is_rounding, leeways
+from graphferry.parity.references.tracing import Trace
+from graphferry.parity.reports.report import Comparison
 
 Values = dict[Value, Any]
 """A value that could not be computed holds the error that prevented it."""

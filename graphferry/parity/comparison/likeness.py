@@ -9,9 +9,9 @@ from itertools import permutations
 import numpy as np
 
 from graphferry.graph.dtypes import Array, is_float, is_integer
-from graphferry.parity.comparison import Leeway, allowed, compare
-from graphferry.parity.noise import is_inexact, widened
-from graphferry.parity.report import Comparison
+from graphferry.parity.comparison.rounding import is_inexact, widened
+from graphferry.parity.comparison.tensors import Leeway, allowed, compare
+from graphferry.parity.reports.report import Comparison
 
 _MOST_PERMUTED_AXES = 5
 _PROBES = 32

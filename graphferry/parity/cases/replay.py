@@ -10,10 +10,10 @@ from typing import Any
 
 from graphferry.api.array_files import read_feeds
 from graphferry.errors import GraphFerryError, counted, printable
-from graphferry.parity.cases import EXPECTED, INPUTS, MODEL_NAMES, read_notes, request_in
-from graphferry.parity.comparison import check_tolerance
-from graphferry.parity.report import Report
-from graphferry.parity.runners import Imported, Results, run_on_core
+from graphferry.parity.cases.folders import EXPECTED, INPUTS, MODEL_NAMES, read_notes, request_in
+from graphferry.parity.comparison.tensors import check_tolerance
+from graphferry.parity.references.runners import Imported, Results, run_on_core
+from graphferry.parity.reports.report import Report
 from graphferry.parity.trials import Trial
 
 

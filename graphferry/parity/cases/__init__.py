@@ -1,0 +1,1 @@
+"""Recorded cases: a model with its inputs and the outputs expected of it."""

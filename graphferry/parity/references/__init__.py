@@ -1,0 +1,1 @@
+"""Running a model in its own framework, in a process of its own."""
