@@ -1,5 +1,4 @@
 import json
-import mmap
 import random
 import zipfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import graphferry as gf
 from graphferry import ops
+from graphferry.api.pickling import restored
 from graphferry.formats.ferry import container
 from graphferry.formats.ferry.container import is_ferry
 from graphferry.graph import OPS, Builder, Program, Source, TensorType
@@ -37,7 +37,7 @@ def example():
         graph = builder.finish(outputs, names)
     ends = ("x:0", "steps:0"), ("y:0", "least:0", "label:0")
     return gf.Model(
-        Program(graph, *ends, {"steps:0": np.array(2)}, {"runs": np.array(0)}, ("z:0",))
+        Program(graph, *ends, {"steps:0": np.array(2)}, {"runs": np.array(0)}, {"z:0": None})
     )
 
 
@@ -117,16 +117,36 @@ def test_sequences_and_optionals(tmp_path):
     np.testing.assert_equal(model(), ([X[0], X[0, :1]], None))
 
 
-def test_weights_are_mapped_and_aligned_and_repeats_stay_small(tmp_path):
+def test_weights_are_aligned_and_repeats_stay_small(tmp_path):
     repeated = np.broadcast_to(np.float32(7), (10_000, 10_000))
     model = round_trip(gf.trace(lambda: {"a": np.int8([1]), "b": X, "c": repeated}), tmp_path)
     assert (tmp_path / "again.ferry").stat().st_size < 2000
     for value in model.program.graph.outputs:
-        owner = value.known
-        assert owner.ctypes.data % 64 == 0
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        assert isinstance(owner.obj, mmap.mmap)
+        assert value.known.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize("content", [b"", None], ids=["truncated", "overwritten"])
+def test_a_loaded_model_does_not_depend_on_its_file(content, saved):
+    model = gf.load(saved)
+    saved.write_bytes(bytes(saved.stat().st_size) if content is None else content)
+    assert_is_example(model)
+
+
+def test_version_1_is_migrated_whole(tmp_path):
+    model = gf.load(RELEASED)
+    assert model.program.unused_inputs == {"z:0": None}
+    assert_is_example(round_trip(model, tmp_path))
+    with zipfile.ZipFile(tmp_path / "again.ferry") as archive:
+        assert archive.read("graphferry.version") == b"2"
+
+
+def test_a_pickle_of_version_1_is_migrated():
+    document = document_of(RELEASED)
+    with zipfile.ZipFile(RELEASED) as archive:
+        content = archive.read("tensors.bin")
+    payloads = [content[t["offset"] :][: t["bytes"]] for t in document["tensors"]]
+    text = json.dumps(document | {"version": 1})
+    assert_is_example(restored(gf.Model, text, payloads, False, None))
 
 
 def test_attributes_and_unregistered_ops(tmp_path):

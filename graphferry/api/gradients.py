@@ -9,6 +9,7 @@ from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError
 from graphferry.graph import OptionalType, Value
 from graphferry.graph.dtypes import STRING, is_complex, is_float
+from graphferry.graph.program import Metadata
 from graphferry.graph.types import tensor_type
 from graphferry.passes.gradients import differentiate
 
@@ -39,7 +40,8 @@ def grad(model: Model, of: str | None = None, wrt: str | Sequence[str] | None = 
     prefix = "d_"
     while any(prefix + name in model.inputs for name in names):
         prefix = "d" + prefix
-    return model.like(replace(program, graph=graph, outputs=tuple(prefix + n for n in names)))
+    outputs = tuple(prefix + name for name in names)
+    return model.like(replace(program, graph=graph, outputs=outputs, metadata=Metadata()))
 
 
 def _checked(name: str, value: Value) -> Value:

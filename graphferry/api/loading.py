@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from graphferry.api.model import Model
@@ -30,5 +31,7 @@ def load(
     `signature` and `tags` choose within a SavedModel. `jit` uses Numba kernels, and `threads` caps
     the cores that a run uses.
     """
+    # A copy, since the caller may go on to change an array, or the file that it maps.
+    fixed = deepcopy(dict(fixed or {}))
     request = Request.of(inputs, outputs, signature, overrides, fixed, tags)
     return Model(open_source(source).translate(request), jit, threads)

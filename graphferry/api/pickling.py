@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphferry.errors import GraphFerryError
-from graphferry.formats.ferry.container import VERSION, packed, unpacked
+from graphferry.formats.ferry.container import packed, unpacked
+from graphferry.formats.ferry.migrations import VERSION, migrated
 from graphferry.formats.ferry.reading import FerryFile
 from graphferry.formats.ferry.writing import encode
 from graphferry.graph import OPS, Program
@@ -43,6 +44,7 @@ def restored(
     document = json.loads(text)
     if document["version"] > VERSION:
         raise GraphFerryError("the model was pickled by a newer graphferry; upgrade this one")
+    document = migrated(document, document["version"])
     pairs = zip(document["tensors"], payloads, strict=True)
     tensors = [unpacked(record, memoryview(payload)) for record, payload in pairs]
     return kind(FerryFile(Path("the pickled model"), (document, tensors)).program(), jit, threads)

@@ -17,7 +17,11 @@ from graphferry.graph.types import type_of
 
 def weights_of(program: Program) -> dict[str, Array]:
     """Named float constants in the order of their use, then float defaults and starting state."""
-    constants = {x.name: x.known for x in program.graph.constants() if x.name and x.is_weight}
+    constants = {
+        x.name: x.known
+        for x in program.graph.constants()
+        if x.name and x.is_weight and x.name not in program.graph.fixed_weights
+    }
     return {
         name: np.broadcast_to(array, array.shape)  # a view that cannot be written
         for name, array in {**constants, **program.defaults, **program.state}.items()
@@ -30,8 +34,7 @@ def weights_of(program: Program) -> dict[str, Array]:
 def with_weights(program: Program, given: Mapping[str, Any]) -> Program:
     old, new = weights_of(program), {}
     for name, data in given.items():
-        if spelling(name, program.shared_names):
-            raise GraphFerryError(f"{name!r} is the name of several different constants")
+        program.check_replaceable(name)
         if (ours := spelling(name, old)) is None:
             raise GraphFerryError(
                 f"the model has no weight named {name!r}.{suggestions(name, old)}"

@@ -51,6 +51,7 @@ class Builder:
         self.inputs: list[Value] = []
         self.nodes: list[Node] = []
         self.captures: dict[Value, Value] = {}
+        self.fixed_weights: set[str] = set()
         self._parent: Builder | None = None
         self._depth = 0
         self.spending = Spending()
@@ -74,7 +75,26 @@ class Builder:
         child._parent, child._depth, child.source = self, self._depth + 1, self.source
         LIMITS.check("nesting_depth", child._depth, "the nesting of conditionals and loops")
         child.spending, child._tracings = self.spending, self._tracings
+        child.fixed_weights = self.fixed_weights
         return child
+
+    def fix_weights_of(self, value: Value) -> None:
+        """Record the weights from which the known contents of `value` were computed."""
+        pending, seen = [value], set()
+        while pending:
+            if (value := pending.pop()) in seen or value.known is None:
+                continue
+            seen.add(value)
+            if value.is_constant:
+                self.fixed_weights.update([value.name] if value.name and value.is_weight else [])
+            elif value.node is not None:
+                pending += value.node.inputs
+            else:
+                pending += self._captured_as(value)
+
+    def _captured_as(self, value: Value) -> list[Value]:
+        found = [outer for outer, inner in self.captures.items() if inner is value]
+        return found or (self._parent._captured_as(value) if self._parent else [])
 
     def count_tracing(self) -> None:
         """A loop's body is traced until its types settle, which nesting makes exponential."""
@@ -161,6 +181,7 @@ class Builder:
             tuple(reversed(nodes)),
             results,
             {name: value for name, value in (names or {}).items() if value in live},
+            frozenset(() if self._parent else self.fixed_weights),
         )
 
 

@@ -99,7 +99,18 @@ class Value:
                 f"{what} must be constant, but is computed at run time; "
                 "fix the inputs that it depends on with --set or --shape"
             )
-        return self.known.tolist()
+        return self.setting().tolist()
+
+    def setting(self) -> Any:
+        """`known`, for code that builds the contents into the graph, as an attribute or a size.
+
+        The weights that they come from can then no longer be replaced.
+        """
+        from graphferry.graph.builder import ACTIVE
+
+        if self.known is not None and (builder := ACTIVE.get()) is not None:
+            builder.fix_weights_of(self)
+        return self.known
 
     def entries(self) -> tuple[Dim, ...] | None:
         """An integer vector's entries, with `None` for each unknown one, or if its length is."""
@@ -194,6 +205,8 @@ class Graph:
     outputs: tuple[Value, ...]
     names: Mapping[str, Value] = field(default_factory=dict)
     """Source names of the tensors that survive in it."""
+    fixed_weights: frozenset[str] = frozenset()
+    """Names of the weights whose contents were built into it, as attributes or sizes."""
 
     def walk(self) -> Iterator[Node]:
         """Every node, those of subgraphs included."""

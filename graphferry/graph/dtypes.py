@@ -18,6 +18,7 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
+_CACHE_LINE = 64
 
 
 def as_dtype(spec: Any) -> DType:
@@ -94,6 +95,12 @@ def bit_width(dtype: DType) -> int:
 def zeros(shape: Any, dtype: DType) -> Array:
     """Like `numpy.zeros`, with empty strings for a string dtype."""
     return np.full(shape, b"", dtype) if dtype == STRING else np.zeros(shape, dtype)
+
+
+def aligned_bytes(size: int) -> Array:
+    """Uninitialised, and starting on a cache line."""
+    raw = np.empty(size + _CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
 
 
 def as_array(data: Any, dtype: Any = None) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 from graphferry.errors import BAD_DATA, GraphFerryError
 from graphferry.graph.builder import Builder
 from graphferry.graph.core import Graph, Value
-from graphferry.graph.dtypes import STRING, Array
+from graphferry.graph.dtypes import INT32, INT64, STRING, Array
 from graphferry.graph.interpreter import call_kernel
 from graphferry.graph.types import TensorType, Type, static_size
 from graphferry.limits import LIMITS
@@ -35,6 +35,9 @@ class Foresight:
     def annotate(self, outputs: Sequence[Value]) -> None:
         for output, array in zip(outputs, self.known or (), strict=False):
             output.known, output.type = array, TensorType(array.dtype, array.shape)
+            if _may_be_sizes(array):
+                # Type rules and mappings read such integers freely, to find sizes and axes.
+                output.setting()
         if self.partial is not None:
             outputs[0].partial = self.partial
 
@@ -75,6 +78,10 @@ def foresee(
         # The node may be in a branch that never runs. If it does run, it fails then.
         pass
     return Foresight()
+
+
+def _may_be_sizes(array: Array) -> bool:
+    return array.dtype in (INT32, INT64) and array.shape[1:] in ((), (2,))
 
 
 def _is_small(type: Type) -> bool:

@@ -295,7 +295,7 @@ def _describe(node: Node, returns_tuple: bool, inner: Sequence[Node]) -> None:
 def _plain(attr: Any) -> Any:
     """An attribute in the one form that nodes hold: Python scalars and tuples."""
     if isinstance(attr, Value) and attr.known is not None:
-        attr = attr.known
+        attr = attr.setting()
     if isinstance(attr, np.ndarray | np.generic):
         attr = attr.tolist()
     if isinstance(attr, list | tuple | range):

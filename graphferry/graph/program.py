@@ -6,11 +6,37 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from graphferry.errors import GraphFerryError, suggestions
 from graphferry.graph.core import Graph, Value
 from graphferry.graph.dtypes import Array, is_float
 from graphferry.graph.feeds import spelling
+from graphferry.graph.types import Type
+
+
+class UnusedInput(NamedTuple):
+    """How the source declares an input that no output needs."""
+
+    type: Type
+    position: int
+    """Its place among the inputs of an export."""
+    is_required: bool
+    """Whether the source's own runtime demands a value for it."""
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What the source says about itself. It has no effect on results."""
+
+    doc: str = ""
+    domain: str = ""
+    version: int = 0
+    properties: Mapping[str, str] = field(default_factory=dict)
+    graph_name: str = ""
+    graph_doc: str = ""
+    input_docs: Mapping[str, str] = field(default_factory=dict)
+    output_docs: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +50,12 @@ class Program:
     """The values of the inputs that need not be fed."""
     state: Mapping[str, Array] = field(default_factory=dict)
     """The starting values of the variables that a run updates."""
-    unused_inputs: tuple[str, ...] = ()
-    """Inputs of the source that the outputs do not need. Feeding one is allowed."""
+    unused_inputs: Mapping[str, UnusedInput | None] = field(default_factory=dict)
+    """Inputs of the source that the outputs do not need. Feeding one is allowed.
+
+    Exports declare them too, except for those with `None`, which the user has cut away.
+    """
+    metadata: Metadata = field(default_factory=Metadata)
 
     @property
     def input_values(self) -> dict[str, Value]:
@@ -48,6 +78,16 @@ class Program:
         counts = Counter(value.name for value in self.graph.constants())
         return {name for name, count in counts.items() if name and count > 1}
 
+    def check_replaceable(self, name: str) -> None:
+        """Refuse a constant that cannot be given other contents in all the places that use it."""
+        if spelling(name, self.shared_names):
+            raise GraphFerryError(f"{name!r} is the name of several different constants")
+        if spelling(name, self.graph.fixed_weights):
+            raise GraphFerryError(
+                f"{name!r} decides a shape or a setting, and so was fixed at import; give it "
+                "another value with fixed=, or make it an input, when loading the original model"
+            )
+
     def spelled(self, name: str) -> str:
         """The key of `tensors` that `name` means."""
         if (ours := spelling(name, self.tensors)) is None:
@@ -66,8 +106,9 @@ class Program:
         value = self.tensors[name]
         if name in self.inputs or name in self.state:
             return value
-        if name in self.shared_names:
-            raise GraphFerryError(f"{name!r} is the name of several different constants")
+        self.check_replaceable(name)
+        if value.name in self.graph.fixed_weights:
+            self.check_replaceable(value.name)
         is_foreseen = value.known is not None or value.partial is not None
         if not value.is_weight and (
             value.is_constant or (is_foreseen and not is_float(value.dtype))

@@ -26,6 +26,7 @@ def replay(
     Types are inferred afresh from `args`. `swap` replaces values, constants included.
     """
     builder = current_builder()
+    builder.fixed_weights.update(graph.fixed_weights)
     swap = swap or {}
     new = dict(zip(graph.inputs, args, strict=True))
 

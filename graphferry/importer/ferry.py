@@ -9,6 +9,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.formats.ferry.reading import FerryFile
 from graphferry.graph import Builder, Graph, Node, Program, TensorType, Value, constant
 from graphferry.graph.feeds import conform, spelling
+from graphferry.graph.program import UnusedInput
 from graphferry.graph.rewrite import replay
 from graphferry.importer.request import Request, Survey, refined
 
@@ -81,15 +82,31 @@ def _part(program: Program, request: Request) -> Program:
                 swap[value] = fed[name] = builder.input(value.type)
         kept = [builder.input(value.type) for value in state]
         names = {name: value for name, value in graph.names.items() if value in needed}
-        new = replay(Graph(state, nodes, tuple(ends), names), kept, swap=swap)
+        new = replay(Graph(state, nodes, tuple(ends), names, graph.fixed_weights), kept, swap=swap)
         part = builder.finish([new[end] for end in ends], {n: new[v] for n, v in names.items()})
     defaults = {
         n: conform(n, data, fed[n].type) for n, data in program.defaults.items() if n in fed
     }
-    given = {program.spelled(name) for name in replaced.values()}
-    dropped = [name for name in program.inputs if name not in fed and name not in given]
-    unused = (*program.unused_inputs, *dropped)
-    return Program(part, tuple(fed), tuple(outputs), defaults, program.state, unused)
+    unused = _unused_inputs(program, request, {*fed, *map(program.spelled, replaced.values())})
+    return Program(
+        part, tuple(fed), tuple(outputs), defaults, program.state, unused, program.metadata
+    )
+
+
+def _unused_inputs(
+    program: Program, request: Request, given: Collection[str]
+) -> dict[str, UnusedInput | None]:
+    """An input that only the rest of the graph reads has been cut away. The others stay declared."""
+    unused, read = dict(program.unused_inputs), program.graph.reader_counts()
+    for position, (name, x) in enumerate(program.input_values.items()):
+        if name not in given:
+            declared = UnusedInput(x.type, position, name not in program.defaults)
+            unused[name] = None if x in read else declared
+    for name in (*request.inputs, *request.fixed):
+        if (ours := spelling(name, program.unused_inputs)) and (old := unused[ours]):
+            type = refined(name, old.type, request.inputs.get(name))
+            unused[ours] = None if name in request.fixed else old._replace(type=type)
+    return unused
 
 
 def _needed(

@@ -1,8 +1,13 @@
-"""Random draws. Four primitives draw from the run's generator; `philox` is a pure function."""
+"""Random draws. Four primitives draw from the run's generator; `philox` is a pure function.
+
+A draw's `seed` attribute holds the seeds that the source gave its node. It has no effect here:
+exports pass it on, so that their runtimes repeat the draws as they did for the source.
+"""
 
 from __future__ import annotations
 
 import math
+import zlib
 from typing import Any
 
 import numpy as np
@@ -17,6 +22,19 @@ from graphferry.ops.rules import DISCRETE, floats, like_input, require, sample
 
 _UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 
+Seed = tuple[float, ...]
+"""Empty for no seed. ONNX has one float, and TensorFlow two integers."""
+
+
+def derived_seed(seed: Seed, number: int) -> Seed:
+    """A seed for one of several draws that one source node makes, which must be independent."""
+    return (*seed, 0, number) if seed else ()
+
+
+def condensed_seed(seed: Seed) -> int:
+    """A positive number that stands for `seed`, and that a float32 holds exactly."""
+    return 1 + zlib.crc32(repr(seed).encode()) % 2**23
+
 
 def fraction_bits(dtype: DType) -> int:
     """The number of bits that a float stores after its leading one."""
@@ -26,7 +44,7 @@ def fraction_bits(dtype: DType) -> int:
     return bits
 
 
-def _drawn_types(shape: Value, dtype: DType) -> TensorType:
+def _drawn_types(shape: Value, dtype: DType, seed: Seed) -> TensorType:
     require(shape, "i")
     if not is_float(dtype):
         raise GraphFerryError(f"expected a float dtype, got {dtype_name(dtype)}")
@@ -42,7 +60,7 @@ _DRAWN: dict[str, Any] = {
 
 
 @primitive("random_uniform", **_DRAWN)
-def random_uniform(shape: Array, /, dtype: DType = FLOAT32) -> Array:
+def random_uniform(shape: Array, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Array:
     """Uniform from 0 up to, and excluding, 1."""
     sizes = shape.ravel().tolist()
     if dtype in (FLOAT32, FLOAT64):
@@ -53,13 +71,13 @@ def random_uniform(shape: Array, /, dtype: DType = FLOAT32) -> Array:
 
 
 @primitive("random_normal", **_DRAWN)
-def random_normal(shape: Array, /, dtype: DType = FLOAT32) -> Array:
+def random_normal(shape: Array, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Array:
     """Normal, with mean 0 and deviation 1."""
     wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
     return generator().standard_normal(shape.ravel().tolist(), wide).astype(dtype, copy=False)
 
 
-def _parameter_types(parameter: Value) -> TensorType:
+def _parameter_types(parameter: Value, seed: Seed) -> TensorType:
     require(parameter, "f")
     return like_input(parameter)
 
@@ -74,14 +92,14 @@ _PARAMETRISED: dict[str, Any] = {
 
 
 @primitive("random_gamma", **_PARAMETRISED)
-def random_gamma(alpha: Array, /) -> Array:
+def random_gamma(alpha: Array, /, seed: Seed = ()) -> Array:
     """One draw of scale 1 for each shape parameter. It is NaN where that is negative."""
     draws = generator().standard_gamma(np.where(alpha < 0, np.nan, np.abs(alpha)))
     return np.asarray(draws, alpha.dtype)
 
 
 @primitive("random_poisson", **_PARAMETRISED)
-def random_poisson(rate: Array, /) -> Array:
+def random_poisson(rate: Array, /, seed: Seed = ()) -> Array:
     """One count for each rate, as a float. Negative rates give 0, and NaN gives NaN."""
     # NumPy draws int64 counts. Beyond their range, the spread is a billionth of the rate.
     is_countable = rate < 1e18
@@ -90,12 +108,12 @@ def random_poisson(rate: Array, /) -> Array:
 
 
 @composite("truncated_normal", samples=lambda: [sample([4, 50])], grad=_DRAWN["grad"])
-def truncated_normal(shape: Value, /, dtype: DType = FLOAT32) -> Value:
+def truncated_normal(shape: Value, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Value:
     """Standard normal, with each value further than 2 from the mean drawn again."""
     return ops.while_loop(
         lambda x: ops.reduce_any(abs(x) > 2),
-        lambda x: [ops.select(abs(x) > 2, random_normal(shape, dtype), x)],
-        [random_normal(shape, dtype)],
+        lambda x: [ops.select(abs(x) > 2, random_normal(shape, dtype, derived_seed(seed, 1)), x)],
+        [random_normal(shape, dtype, seed)],
     )[0]
 
 
@@ -112,10 +130,10 @@ def join_words(low: Value, high: Value) -> Value:
 
 
 @composite("random_integers", same=(1, 2), grad=DISCRETE, samples=lambda: [sample([2, 3], -4, 9)])
-def random_integers(shape: Value, low: Value, high: Value, /) -> Value:
+def random_integers(shape: Value, low: Value, high: Value, /, seed: Seed = ()) -> Value:
     """Uniform from `low` up to, and excluding, `high`."""
     require(low, "i")
-    halves = [random_uniform(shape, FLOAT64) * 2.0**32 for _ in range(2)]
+    halves = [random_uniform(shape, FLOAT64, derived_seed(seed, i)) * 2.0**32 for i in range(2)]
     return bits_to_range(join_words(*halves), low, high)
 
 

@@ -359,7 +359,9 @@ def _count(start: Array, stop: Array, step: Array) -> int:
 def _range_types(start: Value, stop: Value, step: Value) -> TensorType:
     require(start, "if")
     bounds = [value.known for value in (start, stop, step)]
-    return TensorType(start.dtype, [None if any(b is None for b in bounds) else _count(*bounds)])
+    if any(bound is None for bound in bounds):
+        return TensorType(start.dtype, [None])
+    return TensorType(start.dtype, [_count(start.setting(), stop.setting(), step.setting())])
 
 
 def _range_grad(g: Value, y: Value, start: Value, stop: Value, step: Value) -> Any:

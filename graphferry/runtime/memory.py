@@ -7,17 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from graphferry.graph.dtypes import Array, DType
-
-_ALIGNMENT = 64
-
-
-def aligned_bytes(size: int) -> Array:
-    """Uninitialised, and starting on a cache line."""
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+from graphferry.graph.dtypes import Array, DType, aligned_bytes
 
 
 @dataclass(eq=False)

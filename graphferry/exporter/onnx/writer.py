@@ -13,13 +13,19 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError, printable
 from graphferry.exporter.onnx import fusion
 from graphferry.exporter.onnx.complex_numbers import split_complex
-from graphferry.exporter.onnx.interface import check_ends, fill_model, with_input_ranks
+from graphferry.exporter.onnx.interface import check_ends, fill_model, is_passable, with_input_ranks
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.recurrent_loops import fuse_recurrent_loops
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import OPSETS, ir_version, lowest_opset_for, targeting, to_onnx
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation
+from graphferry.exporter.unused_inputs import (
+    dropped_input_notes,
+    with_unranked_as_optional,
+    with_unused_inputs,
+)
+from graphferry.formats.onnx.metadata import write_metadata
 from graphferry.formats.onnx.writing import write_model
 from graphferry.graph import (
     Builder,
@@ -50,6 +56,7 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
         raise GraphFerryError(
             f"cannot write opset {opset}; choose from {OPSETS[0]} to {OPSETS[-1]}"
         )
+    program = with_unused_inputs(with_unranked_as_optional(program), is_passable)
     ranked = with_input_ranks(program)
     graph, version = _translated(ranked, opset)
     if opset is None:
@@ -62,8 +69,9 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
         producer_version=metadata.version("graphferry"),
     )
     weights, written = fill_model(model, ranked, graph)
+    write_metadata(model, program.metadata, written.renamed_outputs)
     write_model(model, path, weights)
-    return replace(written, notes=[*_notes(program), *written.notes])
+    return replace(written, notes=[*_notes(program), *dropped_input_notes(program), *written.notes])
 
 
 def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:

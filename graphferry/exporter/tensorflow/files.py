@@ -16,10 +16,15 @@ from graphferry.exporter.targets import Translation
 from graphferry.exporter.tensorflow.nodes import exports, is_supported
 from graphferry.exporter.tensorflow.rounding import guard_roundings
 from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, too_large
+from graphferry.exporter.unused_inputs import (
+    dropped_input_notes,
+    with_optional_as_tensors,
+    with_unused_inputs,
+)
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_VERSION
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
-from graphferry.graph import Graph, Node, Program, TensorType, Value, constant, rewrite
+from graphferry.graph import Graph, Node, Program, TensorType, Type, Value, constant, rewrite
 from graphferry.graph.dtypes import zeros
 from graphferry.graph.feeds import spelling
 from graphferry.graph.types import static_size
@@ -101,7 +106,9 @@ def _tensor_infos(ends: Mapping[str, _End]) -> dict[str, Any]:
 
 
 def _fill(graph_def: Any, program: Program) -> _Ends:
-    inputs, outputs, notes = list(program.inputs), list(program.outputs), []
+    program = with_unused_inputs(with_optional_as_tensors(program), _is_passable)
+    inputs, outputs = list(program.inputs), list(program.outputs)
+    notes = dropped_input_notes(program)
     defaults = dict(program.defaults)
     for name, start in program.state.items():
         # Inputs and outputs are both nodes, so a variable gives way to the names of either.
@@ -157,9 +164,13 @@ def _by_node(names: Sequence[str]) -> list[tuple[str, dict[int, str]]]:
     return [(stem, ports) for (stem, _), ports in nodes.items()]
 
 
+def _is_passable(type: Type) -> bool:
+    return isinstance(type, TensorType) and is_supported(type.dtype)
+
+
 def _check_ends(names: Sequence[str], values: Sequence[Value]) -> None:
     for name, value in zip(names, values, strict=True):
-        if not isinstance(value.type, TensorType) or not is_supported(value.dtype):
+        if not _is_passable(value.type):
             raise GraphFerryError(
                 f"{name!r} is {value.type}, which a TensorFlow model cannot take or give; "
                 "choose other tensors with --output and --cut, or write .onnx or .ferry"

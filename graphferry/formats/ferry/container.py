@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import mmap
+import os
 import struct
 import zipfile
 import zlib
@@ -16,19 +17,19 @@ from typing import Any
 import numpy as np
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.ferry.migrations import VERSION, check_version, migrated
 from graphferry.graph.dtypes import (
     BOOL,
     STRING,
     Array,
     DType,
+    aligned_bytes,
     as_dtype,
     dtype_name,
     is_float,
     is_integer,
 )
 from graphferry.limits import LIMITS
-
-VERSION = 1
 
 _VERSION_MEMBER = "graphferry.version"
 _TENSORS_MEMBER = "tensors.bin"
@@ -69,25 +70,28 @@ def write_archive(path: Path, document: Mapping[str, Any], tensors: Sequence[Arr
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
-    """The document and its tensors. Those of numbers are read-only views of the mapped file."""
+    """The document, in the current version, and its tensors, which cannot be written to.
+
+    The file is copied into memory. Mapped weights would change, or vanish, when it was overwritten.
+    """
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-        contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if any(info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
             raise ValueError("its members are compressed")
-        version = int(archive.read(_VERSION_MEMBER))
-        if version > VERSION:
-            raise GraphFerryError(
-                f"it has format version {version}, and this graphferry reads versions up to "
-                f"{VERSION}; upgrade graphferry to open it"
-            )
-        if version < 1 or contents[-_CHECKSUM_DIGITS:] != _checksum(contents):
-            raise ValueError("its checksum does not match")
-        document = json.loads(archive.read(_PROGRAM_MEMBER))
-        info = archive.getinfo(_TENSORS_MEMBER)
-    lengths = _LOCAL_HEADER.unpack_from(contents, info.header_offset)
-    start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-    payloads = memoryview(contents)[start : start + info.file_size]
-    return document, list(_tensors(document["tensors"], payloads))
+        check_version(version := int(archive.read(_VERSION_MEMBER)))
+        contents = memoryview(aligned_bytes(os.fstat(file.fileno()).st_size))
+        file.seek(0)
+        is_whole = file.readinto(contents) == len(contents)
+    if not is_whole or contents[-_CHECKSUM_DIGITS:] != _checksum(contents):
+        raise ValueError("its checksum does not match")
+
+    def member(name: str) -> memoryview:
+        info = archive.getinfo(name)
+        lengths = _LOCAL_HEADER.unpack_from(contents, info.header_offset)
+        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        return contents[start : start + info.file_size].toreadonly()
+
+    document = migrated(json.loads(bytes(member(_PROGRAM_MEMBER))), version)
+    return document, list(_tensors(document["tensors"], member(_TENSORS_MEMBER)))
 
 
 def stored_dtype(name: str) -> DType:
@@ -106,7 +110,7 @@ def natural(number: Any, below: float = math.inf) -> int:
     return number
 
 
-def _checksum(contents: mmap.mmap) -> bytes:
+def _checksum(contents: mmap.mmap | memoryview) -> bytes:
     # The zip format's own CRCs leave out its headers; this one covers every byte before itself.
     with memoryview(contents) as view:
         return b"%08x" % zlib.crc32(view[:-_CHECKSUM_DIGITS])

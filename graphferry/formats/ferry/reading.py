@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from graphferry.graph import (
     rewrite,
 )
 from graphferry.graph.feeds import conform
+from graphferry.graph.program import Metadata, UnusedInput
 from graphferry.limits import LIMITS
 
 Record = Mapping[str, Any]
@@ -66,6 +67,7 @@ class FerryFile:
             constants = [self._constant(record) for record in document["constants"]]
             types = [*self.inputs.values(), *state.values()]
             outline = _outline(document["graph"], constants)
+            outline.fixed_weights = frozenset(_names(document["fixed_weights"]))
             ends = (len(types), len(self.outputs) + len(state))
             if (len(outline.inputs), len(outline.outputs)) != ends:
                 raise ValueError("its graph does not fit its lists of inputs and outputs")
@@ -79,7 +81,8 @@ class FerryFile:
                     name: conform(name, self._data(start), type)
                     for (name, type), start in zip(state.items(), starts, strict=True)
                 },
-                _names(document["unused_inputs"]),
+                _unused_inputs(document["unused_inputs"], self.inputs),
+                _metadata(document["metadata"]),
             )
 
     @contextmanager
@@ -174,6 +177,27 @@ def _names(names: list[Any]) -> tuple[str, ...]:
 def _named_types(records: list[Record]) -> dict[str, Type]:
     names = _names([record["name"] for record in records])
     return {name: _type(record["type"]) for name, record in zip(names, records, strict=True)}
+
+
+def _unused_inputs(records: list[Record], used: Iterable[str]) -> dict[str, UnusedInput | None]:
+    _names([*used, *(record["name"] for record in records)])
+    unused: dict[str, UnusedInput | None] = {}
+    for record in records:
+        unused[record["name"]] = None
+        if "type" in record:
+            type, position = _type(record["type"]), natural(record["position"], 2**31)
+            unused[record["name"]] = UnusedInput(type, position, bool(record["required"]))
+    return unused
+
+
+def _metadata(record: Record) -> Metadata:
+    empty = vars(Metadata())
+    for key, part in record.items():
+        if type(part) is not type(empty.get(key)) or key not in empty:
+            raise ValueError(f"{part!r:.40} is not valid as the metadata {key!r:.40}")
+        for text in part.values() if isinstance(part, dict) else ():
+            _text(text)
+    return Metadata(**record)
 
 
 def _type(record: Record, depth: int = 0) -> Type:

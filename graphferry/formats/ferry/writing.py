@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from graphferry.errors import GraphFerryError, at_node
 from graphferry.formats.ferry.container import write_archive
 from graphferry.graph import Graph, Node, Program, SequenceType, TensorType, Type, Value
 from graphferry.graph.dtypes import Array, as_array, dtype_name
+from graphferry.graph.program import UnusedInput
 
 
 def write_ferry(program: Program, path: Path) -> None:
@@ -32,7 +34,9 @@ def encode(program: Program) -> tuple[dict[str, Any], list[Array]]:
             {"name": name, "type": type, "data": encoder.data(data)}
             for (name, data), type in zip(program.state.items(), types[count:], strict=True)
         ],
-        "unused_inputs": program.unused_inputs,
+        "unused_inputs": [_unused(name, x) for name, x in program.unused_inputs.items()],
+        "fixed_weights": sorted(program.graph.fixed_weights),
+        "metadata": {key: part for key, part in asdict(program.metadata).items() if part},
         "graph": encoder.graph(program.graph),
         "constants": encoder.constants,
     }
@@ -93,6 +97,12 @@ class _Encoder:
         }
         record = {"op": node.op.name, "inputs": inputs, "outputs": len(node.outputs)}
         return record | {key: part for key, part in optional.items() if part}
+
+
+def _unused(name: str, x: UnusedInput | None) -> dict[str, Any]:
+    if x is None:
+        return {"name": name}
+    return {"name": name, "type": _type(x.type), "position": x.position, "required": x.is_required}
 
 
 def _type(type: Type) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,12 @@ from typing import Any
 import onnx
 
 from graphferry.errors import GraphFerryError, NoOpNameFoundException, refusing_damage
+from graphferry.formats.onnx.metadata import read_metadata
 from graphferry.formats.onnx.tensors import decode_dtype, decode_type, encode_type, external_bytes
 from graphferry.formats.onnx.writing import stored_tensors
 from graphferry.graph import Builder, Program, TensorType, Type, Value, constant
 from graphferry.graph.feeds import conform
+from graphferry.graph.program import UnusedInput
 from graphferry.graph.types import tensor_type
 from graphferry.importer.listing import Listing
 from graphferry.importer.naming import by_name
@@ -191,10 +193,31 @@ class OnnxSource:
             # An input that the user has given another shape or type may have outgrown its default.
             with suppress(GraphFerryError) if name in request.inputs else nullcontext():
                 defaults[name] = conform(name, stored, types[name], "the default of")
-        unused = [
-            n for n in self.body.inputs if n not in read and n not in inputs and n not in fixed
-        ]
-        return Program(graph, tuple(inputs), tuple(outputs), defaults, unused_inputs=tuple(unused))
+        unused = self._unused_inputs(read | inputs.keys(), fixed)
+        return Program(
+            graph, tuple(inputs), tuple(outputs), defaults, {}, unused, read_metadata(self.model)
+        )
+
+    def _unused_inputs(
+        self, used: Collection[str], fixed: Collection[str]
+    ) -> dict[str, UnusedInput | None]:
+        """Those that the whole model reads have been cut away. The others keep their declarations."""
+        body = self.body
+        unused: dict[str, UnusedInput | None] = {
+            name: None for name in body.inputs if name not in used and name not in fixed
+        }
+        if not unused:
+            return unused
+        read = {*body.outputs, *(name for node in body.needed(body.outputs) for name in node.reads)}
+        names = [n for n in body.inputs if n not in fixed and (n in used or n not in read)]
+        if self.model.ir_version < _FIRST_IR_WITH_OPTIONAL_INPUTS:
+            names = [name for name in names if name not in body.initializers]
+        for position, name in enumerate(sorted(names, key=body.initializers.__contains__)):
+            # A type that cannot be read is no reason to refuse a model that never uses it.
+            with suppress(GraphFerryError):
+                if name in unused and (type := self._declared_type(name)):
+                    unused[name] = UnusedInput(type, position, name not in body.initializers)
+        return unused
 
     def _declared_type(self, name: str) -> Type | None:
         declared = decode_type(self._declared[name]) if name in self._declared else None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from graphferry.graph import Builder, Program, Shape, TensorType, Type, Value, c
 from graphferry.graph.dtypes import STRING
 from graphferry.graph.feeds import conform
 from graphferry.graph.interpreter import Runner
+from graphferry.graph.program import UnusedInput
 from graphferry.graph.types import join_types, static_size, tensor_type
 from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import check_calls
@@ -50,6 +52,8 @@ class Ends:
     fixed: dict[Edge, Value]
     names: dict[Edge, str] = field(default_factory=dict)
     """Names, other than `node:port`, for the placeholders that turn out to be needed."""
+    is_whole_signature: bool = False
+    """Whether they are those of a signature, which demands all of its inputs, used or not."""
 
     @property
     def given(self) -> set[Edge]:
@@ -289,10 +293,32 @@ class GraphDefSource:
                 tuple(ends.outputs),
                 inputs.defaults,
                 {slot.name: starts[slot].known for slot in state},
-                tuple(
-                    n for edge, n in ends.names.items() if n not in fed and edge not in ends.fixed
-                ),
+                self._unused_inputs(ends, structure, fed),
             )
+
+    def _unused_inputs(
+        self, ends: Ends, structure: Structure, fed: Collection[str]
+    ) -> dict[str, UnusedInput | None]:
+        """One that only the rest of the graph reads has been cut away. The others stay declared."""
+        names = {edge: name for edge, name in ends.names.items() if edge not in ends.fixed}
+        unused: dict[str, UnusedInput | None] = {n: None for n in names.values() if n not in fed}
+        if not unused:
+            return unused
+        cut_away = {edge.node for node in self.body for edge in node.inputs}
+        cut_away -= {node.name for node in structure.nodes}
+        kept = [
+            (edge, name)
+            for edge, name in names.items()
+            if name in fed or ends.is_whole_signature or edge.node not in cut_away
+        ]
+        for position, (edge, name) in enumerate(kept):
+            # A type that cannot be read is no reason to refuse a model that never uses it.
+            with suppress(GraphFerryError):
+                if name in unused and (type := self._declared_type(edge)):
+                    has_default = self.body.nodes[edge.node].op == "PlaceholderWithDefault"
+                    is_required = ends.is_whole_signature and not has_default
+                    unused[name] = UnusedInput(type, position, is_required)
+        return unused
 
     def _declared_type(self, edge: Edge) -> TensorType | None:
         node = self.body.nodes[edge.node]
@@ -342,7 +368,7 @@ class _Inputs:
             self._values[edge] = self._builder.input(type)
             if default is not None:
                 name = self._name(edge)
-                self.defaults[name] = conform(name, default.known, type, "the default of")
+                self.defaults[name] = conform(name, default.setting(), type, "the default of")
         return self._values[edge]
 
     def in_order(self) -> dict[str, Value]:

@@ -19,7 +19,7 @@ from graphferry.importer.listing import Listing
 from graphferry.importer.paths import inside_folder
 from graphferry.importer.request import Request, Survey, unknown_name
 from graphferry.importer.tensorflow.extraction import SessionJob, Setup
-from graphferry.importer.tensorflow.graph_def import GraphDefSource
+from graphferry.importer.tensorflow.graph_def import Ends, GraphDefSource
 from graphferry.importer.tensorflow.nodes import Edge, SourceNode
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -118,6 +118,15 @@ class SignedSource(CheckpointSource):
         chosen = self.signature_name(request)
         signatures = sorted(self.signatures, key=lambda name: name != chosen)
         return replace(super().survey(request), signatures=signatures)
+
+    def resolve(self, request: Request) -> Ends:
+        ends = super().resolve(request)
+        ends.is_whole_signature = (
+            self.signature_name(request) is not None
+            and ends.given <= ends.names.keys()
+            and set(ends.outputs.values()) >= set(self.named_outputs(request).values())
+        )
+        return ends
 
     def named_inputs(self, request: Request) -> dict[str, Edge]:
         if (name := self.signature_name(request)) is None:

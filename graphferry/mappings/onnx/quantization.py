@@ -36,7 +36,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
 def _centered(x: Value, zero: Value | None) -> Value:
     """`x` less its zero point, exactly."""
     wide = INT32 if is_integer(x.dtype) else FLOAT32
-    if zero is None or (zero.is_constant and not zero.known.any()):
+    if zero is None or (zero.is_constant and not zero.is_weight and not zero.known.any()):
         return ops.cast(x, wide)
     return ops.cast(x, wide) - ops.cast(zero, wide)
 

@@ -86,7 +86,7 @@ def _plan(
         scales = None
     if scales is not None and sizes is None:
         # Scales decide the shape, so they are no weight that could be replaced or trained.
-        factors = scales if scales.known is None else ops.constant(scales.known)
+        factors = scales if scales.known is None else ops.constant(scales.setting())
         factors = ops.ensure_shape(factors, (len(axes),))
         return [_scaled(x, axis, scale) for axis, scale in zip(axes, factors, strict=True)]
     if sizes is None or scales is not None:

@@ -13,38 +13,44 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from graphferry.mappings import tensorflow_op
+from graphferry.ops.random import Seed
 
 _STATEFUL: dict[str, Any] = {
-    "ignores": ["seed", "seed2"],
     "limits": "Draws have TensorFlow's distribution, not its values. The node's own seeds are "
-    "ignored: give the run a seed to repeat them.",
+    "only passed on to exports: give the run a seed to repeat them.",
 }
 _PHILOX, _AUTO_SELECT = 1, 3
 _ONLY_PHILOX = "Only the Philox algorithm is supported, as in TensorFlow on a CPU."
 _SCRAMBLING_KEY = 0x02461E293EC8F720
 
 
+def _seed(seed: int, seed2: int) -> Seed:
+    return (seed, seed2) if seed or seed2 else ()
+
+
 @tensorflow_op("RandomUniform", op=ops.random_uniform, **_STATEFUL)
-def random_uniform(shape: Value, *, dtype: DType) -> Value:
-    return ops.random_uniform(shape, dtype)
+def random_uniform(shape: Value, *, dtype: DType, seed: int, seed2: int) -> Value:
+    return ops.random_uniform(shape, dtype, _seed(seed, seed2))
 
 
 @tensorflow_op("RandomStandardNormal", op=ops.random_normal, **_STATEFUL)
-def random_normal(shape: Value, *, dtype: DType) -> Value:
-    return ops.random_normal(shape, dtype)
+def random_normal(shape: Value, *, dtype: DType, seed: int, seed2: int) -> Value:
+    return ops.random_normal(shape, dtype, _seed(seed, seed2))
 
 
 @tensorflow_op("TruncatedNormal", op=ops.truncated_normal, **_STATEFUL)
-def truncated_normal(shape: Value, *, dtype: DType) -> Value:
-    return ops.truncated_normal(shape, dtype)
+def truncated_normal(shape: Value, *, dtype: DType, seed: int, seed2: int) -> Value:
+    return ops.truncated_normal(shape, dtype, _seed(seed, seed2))
 
 
 @tensorflow_op("RandomUniformInt", op=ops.random_integers, **_STATEFUL)
-def random_integers(shape: Value, low: Value, high: Value) -> Value:
+def random_integers(shape: Value, low: Value, high: Value, *, seed: int, seed2: int) -> Value:
     low, high = ops.ensure_rank(low, 0), ops.ensure_rank(high, 0)
     # Any bounds will do for no draws.
     is_empty = ops.reduce_any(ops.equal(shape, 0))
-    return ops.random_integers(shape, ops.select(is_empty, 0, low), ops.select(is_empty, 1, high))
+    return ops.random_integers(
+        shape, ops.select(is_empty, 0, low), ops.select(is_empty, 1, high), _seed(seed, seed2)
+    )
 
 
 def _repeated(parameter: Value, shape: Value) -> Value:
@@ -52,35 +58,45 @@ def _repeated(parameter: Value, shape: Value) -> Value:
 
 
 @tensorflow_op("RandomGamma", **_STATEFUL)
-def random_gamma(shape: Value, alpha: Value) -> Value:
-    return ops.random_gamma(_repeated(alpha, shape))
+def random_gamma(shape: Value, alpha: Value, *, seed: int, seed2: int) -> Value:
+    return ops.random_gamma(_repeated(alpha, shape), _seed(seed, seed2))
 
 
 @tensorflow_op("RandomPoisson", "RandomPoissonV2", **_STATEFUL)
-def random_poisson(shape: Value, rate: Value, *, dtype: DType) -> Value:
-    return ops.cast(ops.random_poisson(_repeated(ops.cast(rate, FLOAT64), shape)), dtype)
+def random_poisson(shape: Value, rate: Value, *, dtype: DType, seed: int, seed2: int) -> Value:
+    return ops.cast(
+        ops.random_poisson(_repeated(ops.cast(rate, FLOAT64), shape), _seed(seed, seed2)), dtype
+    )
 
 
 @tensorflow_op("RandomShuffle", **_STATEFUL)
-def random_shuffle(x: Value) -> Value:
+def random_shuffle(x: Value, *, seed: int, seed2: int) -> Value:
     if x.ndim == 0:
         return x
-    return ops.gather(x, ops.argsort(ops.random_uniform([ops.size_of(x, 0)], FLOAT64)))
+    return ops.gather(
+        x, ops.argsort(ops.random_uniform([ops.size_of(x, 0)], FLOAT64, _seed(seed, seed2)))
+    )
 
 
 @tensorflow_op("RandomCrop", **_STATEFUL)
-def random_crop(image: Value, size: Value) -> Value:
+def random_crop(image: Value, size: Value, *, seed: int, seed2: int) -> Value:
     image, size = ops.ensure_rank(image, 3), ops.ensure_shape(size, (2,))
     room = ops.shape_of(image)[:2] - size
     ops.check((room >= 0) & (size >= 0), size, message="the crop does not fit in the image:")
-    corner = ops.cast(ops.random_uniform([2], FLOAT64) * ops.cast(room + 1, FLOAT64), INT64)
+    corner = ops.cast(
+        ops.random_uniform([2], FLOAT64, _seed(seed, seed2)) * ops.cast(room + 1, FLOAT64), INT64
+    )
     crop = ops.strided_slice(image, corner, corner + size, [1, 1], axes=(0, 1))
     return ops.ensure_shape(crop, (*(size.entries() or (None, None)), None))
 
 
 @tensorflow_op("Multinomial", **_STATEFUL)
-def multinomial(logits: Value, count: Value, *, output_dtype: DType) -> Value:
-    draws = ops.random_uniform([ops.size_of(logits, 0), ops.ensure_rank(count, 0)], FLOAT64)
+def multinomial(
+    logits: Value, count: Value, *, output_dtype: DType, seed: int, seed2: int
+) -> Value:
+    draws = ops.random_uniform(
+        [ops.size_of(logits, 0), ops.ensure_rank(count, 0)], FLOAT64, _seed(seed, seed2)
+    )
     return ops.cast(ops.choose_classes(logits, draws), output_dtype)
 
 

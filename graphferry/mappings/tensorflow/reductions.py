@@ -97,6 +97,6 @@ def _tested_for_zero(x: Value) -> Value | None:
         return None
     test = cast.inputs[0].made_by(ops.not_equal)
     for tested, zero in (test.inputs, test.inputs[::-1]) if test else ():
-        if zero.known is not None and zero.shape == () and not zero.known.item():
+        if zero.known is not None and zero.shape == () and not zero.setting().item():
             return tested
     return cast.inputs[0]

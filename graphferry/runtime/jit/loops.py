@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 
 from graphferry.graph.dtypes import Array
+from graphferry.runtime.jit.compiling import compiled
 
 # Fused multiply-adds only: the other shortcuts of fast maths would lose NaN and infinities.
-_compiled: Any = numba.njit(cache=True, nogil=True, fastmath={"contract"})
+_compiled: Any = partial(compiled, fastmath={"contract"})
 # An index that could be negative would have to wrap around, which rules out vector instructions.
 _index: Any = numba.uint64
 

@@ -14,8 +14,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from graphferry.graph.dtypes import Array
-from graphferry.runtime.memory import aligned_bytes
+from graphferry.graph.dtypes import Array, aligned_bytes
+from graphferry.runtime.jit.compiling import compiled
 
 WIDTH = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 _HEIGHT = 6
@@ -113,7 +113,7 @@ def _block(_: Any, height: Any, arrays: Any, numbers: Any, low: Any, high: Any) 
     return numba.void(height, arrays, numbers, low, high), emit
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def multiply(
     x: Array,
     starts: Array,

@@ -9,16 +9,18 @@ from graphferry.exporter.onnx.rules.shapes import int64_vector
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, is_narrow_float
+from graphferry.ops.random import Seed, condensed_seed, derived_seed
 
 
-def _drawn(op_type: str, shape: Value, dtype: DType) -> Value:
+def _drawn(op_type: str, shape: Value, dtype: DType, seed: Seed) -> Value:
     like = ops.broadcast_to(ops.zero(FLOAT64 if dtype == FLOAT64 else FLOAT32), shape)
-    return node(op_type, like, result=like)
+    attrs = {"seed": seed[0] if len(seed) == 1 else condensed_seed(seed)} if seed else {}
+    return node(op_type, like, result=like, **attrs)
 
 
 @to_onnx(ops.random_uniform)
-def random_uniform(shape: Value, dtype: DType) -> Value:
-    draws = _drawn("RandomUniformLike", shape, dtype)
+def random_uniform(shape: Value, dtype: DType, seed: Seed) -> Value:
+    draws = _drawn("RandomUniformLike", shape, dtype, seed)
     if not is_narrow_float(dtype):
         return draws
     # Rounding to nearest would sometimes give 1.
@@ -27,32 +29,32 @@ def random_uniform(shape: Value, dtype: DType) -> Value:
 
 
 @to_onnx(ops.random_normal)
-def random_normal(shape: Value, dtype: DType) -> Value:
-    return ops.cast(_drawn("RandomNormalLike", shape, dtype), dtype)
+def random_normal(shape: Value, dtype: DType, seed: Seed) -> Value:
+    return ops.cast(_drawn("RandomNormalLike", shape, dtype, seed), dtype)
 
 
 @to_onnx(ops.random_gamma)
-def random_gamma(alpha: Value) -> Value:
+def random_gamma(alpha: Value, seed: Seed) -> Value:
     """Marsaglia and Tsang's rejection method, for one more than `alpha`, and then scaled down."""
     a, shape = ops.cast(alpha, FLOAT64), ops.shape_of(alpha)
     d = ops.select((a >= 0) & (a < np.inf), a, 0) + 2 / 3
 
-    def log_uniform() -> Value:
-        return ops.log(1 - ops.random_uniform(shape, FLOAT64))
+    def log_uniform(number: int) -> Value:
+        return ops.log(1 - ops.random_uniform(shape, FLOAT64, derived_seed(seed, number)))
 
     def step(draws: Value) -> list[Value]:
-        z = ops.random_normal(shape, FLOAT64)
+        z = ops.random_normal(shape, FLOAT64, derived_seed(seed, 0))
         v = (1 + z / ops.sqrt(9 * d)) ** 3
-        is_taken = (v > 0) & (log_uniform() < z * z / 2 + d * (1 - v + ops.log(v)))
+        is_taken = (v > 0) & (log_uniform(1) < z * z / 2 + d * (1 - v + ops.log(v)))
         return [ops.select((draws < 0) & is_taken, d * v, draws)]
 
     (draws,) = ops.while_loop(lambda draws: ops.reduce_any(draws < 0), step, [-d])
-    draws = ops.select(a < np.inf, draws * ops.exp(log_uniform() / abs(a)), a)
+    draws = ops.select(a < np.inf, draws * ops.exp(log_uniform(2) / abs(a)), a)
     return ops.cast(ops.select(a < 0, np.nan, draws), alpha.dtype)
 
 
 @to_onnx(ops.random_poisson)
-def random_poisson(rate: Value) -> Value:
+def random_poisson(rate: Value, seed: Seed) -> Value:
     """Counts the arrivals within `rate` units of time, leaping over most of them at each step."""
     wide = ops.cast(rate, FLOAT64)
     is_countable = wide < 1e18
@@ -60,7 +62,7 @@ def random_poisson(rate: Value) -> Value:
     def step(count: Value, left: Value) -> list[Value]:
         # The time to the nth arrival is a gamma draw. This leap overshoots once in about 1e20.
         leap = ops.maximum(ops.floor(left - 10 * ops.sqrt(ops.maximum(left, 0))), 1)
-        left = left - ops.random_gamma(leap)
+        left = left - ops.random_gamma(leap, seed)
         return [ops.select(left > 0, count + leap, count), left]
 
     start = [ops.zeros_like(wide), ops.select(is_countable, wide, 0)]
