@@ -18,7 +18,7 @@ _LISTS = ("string", "float32", "int64")
 
 
 @cache
-def _example_class() -> Any:
+def example_class() -> Any:
     """A message with `Example`'s wire format. Keys are bytes, as they need not be valid UTF-8."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -44,7 +44,7 @@ def _entries(record: bytes) -> Sequence[Any]:
     from google.protobuf.message import DecodeError
 
     try:
-        example = _example_class().FromString(record)
+        example = example_class().FromString(record)
     except DecodeError:
         raise GraphFerryError(f"{record!r:.60} is not a serialised Example") from None
     return example.features.entries

@@ -6,9 +6,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from graphferry.graph import Graph, Node, Program, Value
-from graphferry.graph.dtypes import BOOL, is_integer
+from graphferry.graph.dtypes import BOOL, STRING, Array, is_integer
 from graphferry.graph.types import static_size, tensor_type
+from graphferry.parity.inputs.records import Feature, features_of
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,23 @@ class Domain:
     """Any of whole, nonzero, distinct, sorted and mask; or a string's contents, such as image."""
     product: int | None = None
     """What the entries of a shape must multiply to."""
+    features: tuple[tuple[Feature, Domain], ...] = ()
+    """What a `tf.Example` record holds."""
 
     def __and__(self, other: Domain) -> Domain:
         low = max(self.low, other.low)
         high = max(low, min(self.high, other.high))
-        return Domain(low, high, self.traits | other.traits, self.product or other.product)
+        features = {feature.key: (feature, of) for feature, of in other.features + self.features}
+        traits, product = self.traits | other.traits, self.product or other.product
+        return Domain(low, high, traits, product, tuple(features.values()))
+
+    def allows(self, values: Array) -> Array:
+        """Which of `values` lie within the bounds. NaN does."""
+        if values.dtype == STRING:
+            return np.ones(values.shape, bool)
+        numbers = values.astype(float)
+        is_barred_zero = (numbers == 0) & ("nonzero" in self.traits)
+        return np.asarray(~((numbers < self.low) | (numbers > self.high) | is_barred_zero))
 
 
 def _with(*traits: str, low: float = -math.inf, high: float = math.inf) -> Domain:
@@ -64,10 +79,10 @@ _DEMANDS: dict[str, dict[int, Domain]] = {
     "crop_and_resize": {1: Domain(0, 1), 2: Domain(0, 0), 3: _SIZE},
     "string_to_number": {0: _with("number")},
     "decode_wav": {0: _with("sound")},
-    "parse_example": {0: _with("record")},
 }
 """For the ops that a key lists, the domain of each input by position."""
 _BY_POSITION = {name: row for names, row in _DEMANDS.items() for name in names.split()}
+COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equals", "not_equals"}
 _KEEP_FIRST_INPUT = {
     *("reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "tile", "strided_slice"),
     *("gather", "gather_nd", "cast", "identity", "ensure_shape", "stop_gradient"),
@@ -75,22 +90,27 @@ _KEEP_FIRST_INPUT = {
 }
 
 
-def input_domains(program: Program) -> dict[str, Domain]:
+def input_domains(program: Program) -> dict[Value, Domain]:
+    """The domain of each input, and of each other value that has one."""
     found: dict[Value, Domain] = {}
     _trace(program.graph, found)
-    domains = {name: found.get(value, Domain()) for name, value in program.input_values.items()}
-    for name, domain in domains.items():
+    for name, value in program.input_values.items():
+        domain = found.setdefault(value, Domain())
         # What makes an attention mask one is often many nodes away, but its name says so.
         if "mask" in name.lower() and domain in (Domain(), _COUNT):
-            domains[name] = _MASK
-    return domains
+            found[value] = _MASK
+    return found
 
 
 def _trace(graph: Graph, found: dict[Value, Domain]) -> None:
     for node in reversed(graph.nodes):
         for subgraph in node.subgraphs:
             _trace(subgraph, found)
-        for value, domain in (*_demanded(node), *_inherited(node, found)):
+        demands = [*_demanded(node), *_inherited(node, found)]
+        if node.op.name == "parse_example":
+            features = tuple((f, found.get(f.values, Domain())) for f in features_of(node, graph))
+            demands = [(node.inputs[0], replace(_with("record"), features=features))]
+        for value, domain in demands:
             found[value] = found.get(value, domain) & domain
 
 
@@ -103,11 +123,24 @@ def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, 
             yield node.inputs[0], domain
         elif node.op.name == "concat":
             yield from ((part, replace(domain, product=None)) for part in node.inputs)
+        elif node.op.name == "scatter_nd":
+            yield node.inputs[2], replace(domain, product=None)
+        elif (index := _wrapped_index(node)) is not None:
+            yield index, domain
+        elif node.op.name == "searchsorted" or node.op.name in COMPARISONS:
+            return  # any operands give a valid result
         elif "whole" in domain.traits and "mask" not in domain.traits:
             # An index is computed from these. Small counts are the likeliest to keep it valid.
             yield from ((value, _COUNT) for value in node.inputs if _is_discrete(value))
         elif "distinct" in domain.traits:
             yield from ((value, _with("distinct")) for value in node.inputs)
+
+
+def _wrapped_index(node: Node) -> Value | None:
+    """`i`, if `node` is `select(i < 0, i + size, i)`."""
+    if node.op.name == "select" and (test := node.inputs[0].node) and test.op.name == "less":
+        return node.inputs[2] if test.inputs[0] is node.inputs[2] else None
+    return None
 
 
 def _entering(node: Node) -> Iterator[tuple[Value, Value]]:

@@ -1,245 +1,223 @@
-"""Seeded inputs, for when the user brings none.
-
-Values come from what reads each input. Open sizes are searched for: a guess is run, and the
-operands of the node that rejects it suggest the next guesses.
-"""
+"""Which sets of inputs a model gets, and how many rows each has."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count
+from typing import NamedTuple
 
-import numpy as np
-
-from graphferry.errors import GraphFerryError
-from graphferry.graph import Program, SequenceType, TensorType, Type, Value
-from graphferry.graph.dtypes import STRING, is_integer
+from graphferry.graph import Program
+from graphferry.graph.dtypes import is_float
 from graphferry.graph.types import tensor_type
-from graphferry.parity.inputs.domains import input_domains
-from graphferry.parity.inputs.probing import Obstacle, Probe
-from graphferry.parity.inputs.sampling import Style, draw
+from graphferry.parity.inputs.probing import STEP_COST
+from graphferry.parity.inputs.sampling import Style, follows
+from graphferry.parity.inputs.search import USUAL_BATCH, Attempt, Feeds, Guess, Search
+from graphferry.parity.inputs.thresholds import Aim
 
-Feeds = dict[str, Any]
-Shape = tuple[int, ...]
-Guess = Mapping[tuple[str, Any], Any]
-"""Choices by key: ("style", input), ("shape", input) if its rank is open, and ("size", label)."""
+# Costs are counted in elements computed by one run.
+_COSTLY = 2 * 10**7
+"""A model whose usual set costs more gets fewer sets, of one row each."""
+_SET_BUDGET, _SET_ROWS = 2 * 10**6, 128
+_THRESHOLD_BUDGET, _THRESHOLD_ROWS = 4 * 10**7, 8192
+_MOST_REPEATS = 8
+"""Sets of values near thresholds, for a model whose batch cannot grow to hold them all."""
 
 
 class FeedSet(NamedTuple):
     name: str
-    """What kind of values these are, such as "usual" or "tiny"."""
+    """What kind of values these are, such as "usual" or "tiny". No two sets share a name."""
     feeds: Feeds
 
 
-class _Plan(NamedTuple):
-    batch: int
-    size: int
-    """For open sizes after the first axis."""
-    step: int
-    """Added for each later axis, so that swapped axes show."""
-    style: Style
-
-
-_PLANS = (_Plan(2, 8, 0, Style.USUAL), _Plan(3, 5, 2, Style.EDGES), _Plan(1, 19, -3, Style.USUAL))
-_COMMON_SIZES = (32, 64, 224, 28, 299, 3, 1)
-_PLAINER_STYLES = (Style.SMALL, Style.COUNTING, Style.ONES, Style.ZEROS)
-_MOST_GUESSED_ELEMENTS = 2**22
-_MOST_ELEMENTS = 2**28
-_MOST_ATTEMPTS = 400
-_MOST_EFFORT = 4 * 10**8
-
-
-def generate_feeds(program: Program, seed: int, batch: int = _PLANS[0].batch) -> Feeds:
+def generate_feeds(program: Program, seed: int, batch: int = USUAL_BATCH) -> Feeds:
     """Feeds that `program` accepts, if the search finds some; otherwise those that got furthest."""
-    search = _Search(program, seed)
-    return search.feeds(search.solve(search.start(_PLANS[0]._replace(batch=batch)), 0)[0], 0)
+    search = Search(program, seed)
+    return search.solve(search.start(batch)).feeds
 
 
 def generate_feed_sets(program: Program, seed: int) -> Iterator[FeedSet]:
-    """The feeds of `generate_feeds`, then up to two more sets that `program` accepts.
+    """The feeds of `generate_feeds`, then the sets that show what unit-scale noise hides.
 
-    They have other sizes where the model allows, and one is rich in zeros, ties and negatives.
+    Each is made when it is asked for. docs/verifying.md lists them.
     """
-    search = _Search(program, seed)
-    usual = search.start(_PLANS[0])
-    found, is_accepted = search.solve(usual, 0)
-    yield FeedSet("usual", search.feeds(found, 0))
-    if not (is_accepted and search.types):
-        return
-    learned = {key: choice for key, choice in found.items() if choice != usual[key]}
-    for number, plan in enumerate(_PLANS[1:], 1):
-        start = search.start(plan)
-        styles = {key: choice for key, choice in start.items() if key[0] == "style"}
-        for guess in ({**start, **learned}, {**found, **styles}, found):
-            if search.is_small(guess) and search.obstacle(guess, number) is None:
-                yield FeedSet(
-                    "edges" if number == 1 else "other sizes", search.feeds(guess, number)
-                )
-                break
+    search = Search(program, seed)
+    usual = search.solve(search.start(USUAL_BATCH))
+    yield FeedSet("usual", usual.feeds)
+    if usual.outcome.ran and search.types:
+        sets = _FurtherSets(search, usual)
+        yield from sets.of_costly_model() if usual.outcome.elements > _COSTLY else sets.of_model()
 
 
-class _Search:
-    def __init__(self, program: Program, seed: int) -> None:
-        self.program, self.seed = program, seed
-        inputs = program.input_values
-        self.types = {n: value.type for n, value in inputs.items() if n not in program.defaults}
-        self.domains = input_domains(program)
-        self.probe = Probe(program.graph)
-        self.open_axes = {name: _open_axes(name, type) for name, type in self.types.items()}
-        strings = (c.known.flat for c in program.graph.constants() if _holds_strings(c))
-        self.vocabulary = [w for words in strings for w in islice(words, 16) if _is_word(w)]
+class _FurtherSets:
+    def __init__(self, search: Search, usual: Attempt) -> None:
+        self.search, self.usual = search, usual
+        self.numbers = count(1)
+        self.start = search.start(USUAL_BATCH)
+        # A first axis that the search had to change is no batch.
+        self.batch_keys = [k for k in search.batch_keys if usual.guess[k] == self.start[k]]
+        self.unranked_keys = [
+            key for key, shape in usual.guess.items() if key[0] == "shape" and shape[:1] == (2,)
+        ]
 
-    def start(self, plan: _Plan) -> Guess:
-        guess: dict[tuple[str, Any], Any] = {}
-        for name, type in self.types.items():
-            guess["style", name] = plan.style
-            if tensor_type(type).shape is None:
-                guess["shape", name] = (plan.batch, plan.size)
-            for axis, key in self.open_axes[name].items():
-                size = max(2, plan.size + plan.step * (axis - 1))
-                guess.setdefault(key, size if axis else plan.batch)
-        if self.is_small(guess):
-            return guess
-        return {key: 2 if key[0] == "size" else choice for key, choice in guess.items()}
+    def of_model(self) -> Iterator[FeedSet]:
+        yield from self._edges(3)
+        yield from self._first("offsets", self._styled(self._resized(1, 19, -3), Style.OFFSETS))
+        sizes = self._with_many_rows(self.usual, _SET_ROWS, _SET_BUDGET)
+        guess = sizes.guess
+        yield from self._scaled("0-255", guess, Style.PIXELS)
+        yield from self._scaled("tiny", guess, Style.TINY)
+        yield from self._scaled("large", guess, Style.LARGE, Style.FAIRLY_LARGE)
+        yield from self._aimed("normalised", guess, Aim.NORMALISED)
+        if wanted := min(self.search.thresholds.rows_wanted, _THRESHOLD_ROWS):
+            guess = self._with_many_rows(sizes, wanted, _THRESHOLD_BUDGET).guess
+            held = (
+                min(self._rows(guess), wanted)
+                if self.search.thresholds.has_trees
+                else max(math.prod(self.search.shape(guess, name)) for name in self.search.types)
+            )
+            is_cheap = self.usual.outcome.elements < _SET_BUDGET and self._rows(guess) < _SET_ROWS
+            repeats = min(math.ceil(wanted / max(held, 1)), _MOST_REPEATS) if is_cheap else 1
+            for name in ["thresholds", *(f"thresholds {n}" for n in range(2, repeats + 1))]:
+                yield from self._aimed(name, guess, Aim.NEAR)
+            yield from self._aimed("at thresholds", guess, Aim.AT)
+        yield from self._aimed("missing", guess, Aim.NEAR, Aim.MISSING)
 
-    def shape(self, guess: Guess, name: str) -> Shape:
-        if (declared := tensor_type(self.types[name]).shape) is None:
-            return tuple(guess["shape", name])
-        axes = self.open_axes[name]
-        return tuple(guess[axes[axis]] if n is None else n for axis, n in enumerate(declared))
+    def of_costly_model(self) -> Iterator[FeedSet]:
+        """Sets of one row. They share their sizes, so that one run can vouch for them all."""
+        search, guess = self.search, self.usual.guess
+        smaller = chain([self._with_rows(guess, 1)], [guess])
+        if offsets := self._accepted(self._styled(smaller, Style.OFFSETS)):
+            guess = {**offsets.guess, **{k: v for k, v in guess.items() if k[0] == "style"}}
+            yield FeedSet("offsets", offsets.feeds)
+        if not any(is_float(tensor_type(type).dtype) for type in search.types.values()):
+            yield from self._edges(1)
+        # Other values could make a loop endless, which only a run tells.
+        has_loop = any(node.op.name == "while" for node in search.program.graph.walk())
+        for name, style in (("0-255", Style.PIXELS), ("tiny", Style.TINY)):
+            floats = [n for n in self._following(guess, style) if self._is_float(n)]
+            if has_loop or not floats:
+                yield from self._scaled(name, guess, style)
+            else:
+                styled = {**guess, **{("style", each): style for each in floats}}
+                yield FeedSet(name, search.feeds(styled, next(self.numbers)))
+        yield from self._aimed("thresholds", guess, Aim.NEAR)
 
-    def is_small(self, guess: Guess) -> bool:
-        return all(
-            math.prod(self.shape(guess, name)) <= _MOST_GUESSED_ELEMENTS
-            for name in self.types
-            if self.open_axes[name] or ("shape", name) in guess
-        )
+    def _edges(self, batch: int) -> Iterator[FeedSet]:
+        guesses = self._styled(self._resized(batch, 5, 2), Style.EDGES)
+        choices = [(Aim.MOST_KEYS,), (Aim.KEYS,)][
+            0 if self.search.thresholds.has(Aim.KEYS) else 1 :
+        ]
+        number = next(self.numbers)
+        for guess in guesses:
+            for aims in choices:
+                attempt = self.search.attempt(guess, number, aims)
+                if self._is_sound(attempt):
+                    yield FeedSet("edges", attempt.feeds)
+                    return
 
-    def feeds(self, guess: Guess, number: int) -> Feeds:
-        random = np.random.default_rng([self.seed, number])
+    def _scaled(self, name: str, guess: Guess, *styles: Style) -> Iterator[FeedSet]:
+        """A set in the first of `styles` that runs: for all inputs, the floats, or the largest."""
 
-        def generate(name: str, type: Type) -> Any:
-            if isinstance(type, SequenceType):
-                return [generate(name, type.element) for _ in range(2 + number)]
-            if not isinstance(type, TensorType):
-                return generate(name, type.element)
-            if math.prod(shape := self.shape(guess, name)) > _MOST_ELEMENTS:
-                raise GraphFerryError(
-                    f"input {name!r} is {type}, too large to generate; give it with --input"
-                )
-            domain, style = self.domains[name], guess["style", name]
-            return draw(type.dtype, shape, domain, style, random, self.vocabulary)
+        def guesses() -> Iterator[Guess]:
+            for style in styles:
+                names = self._following(guess, style)
+                floats = [name for name in names if self._is_float(name)]
+                largest = sorted(floats, key=lambda n: -math.prod(self.search.shape(guess, n)))[:1]
+                for group in dict.fromkeys(map(tuple, (names, floats, largest))):
+                    if group:
+                        yield {**guess, **{("style", each): style for each in group}}
 
-        return {name: generate(name, type) for name, type in self.types.items()}
+        yield from self._first(name, guesses())
 
-    def obstacle(self, guess: Guess, number: int) -> Obstacle | None:
-        given = {**self.program.defaults, **self.feeds(guess, number)}
-        self.probe.effort += sum(math.prod(self.shape(guess, name)) for name in self.types)
-        args = [given[name] for name in self.program.inputs]
-        return self.probe.obstacle([*args, *self.program.state.values()])
+    def _aimed(self, name: str, guess: Guess, *aims: Aim) -> Iterator[FeedSet]:
+        thresholds = self.search.thresholds
+        if thresholds.has(aims[-1]):
+            # Some models refuse a key that their table lacks.
+            for keys in (Aim.MOST_KEYS, Aim.KEYS) if thresholds.has(Aim.KEYS) else (Aim.KEYS,):
+                if attempt := self._accepted([guess], (*aims, keys)):
+                    yield FeedSet(name, attempt.feeds)
+                    return
 
-    def solve(self, start: Guess, number: int) -> tuple[Guess, bool]:
-        """The guess that gets furthest, and whether the model runs on it."""
-        best, furthest = start, -1
-        pending, tried = [start], list[Guess]()
-        while pending and len(tried) < _MOST_ATTEMPTS and self.probe.effort < _MOST_EFFORT:
-            guess = pending.pop(0)
-            if tried and (guess in tried or not self.is_small(guess)):
-                continue
-            tried.append(guess)
-            if (obstacle := self.obstacle(guess, number)) is None:
-                return guess, True
-            if obstacle.progress >= furthest:
-                changes = self._changes(guess, obstacle)
-                guesses: list[Guess] = [{**guess, **change} for change in changes]
-                if obstacle.progress > furthest:
-                    best, furthest = guess, obstacle.progress
-                    pending = guesses if self._only_nan(obstacle) else guesses + pending
-                elif not self._only_nan(obstacle):
-                    pending += guesses
-        return best, furthest == len(self.program.graph.nodes)
+    def _first(self, name: str, guesses: Iterable[Guess]) -> Iterator[FeedSet]:
+        if attempt := self._accepted(guesses):
+            yield FeedSet(name, attempt.feeds)
 
-    def _only_nan(self, obstacle: Obstacle) -> bool:
-        return obstacle.progress == len(self.program.graph.nodes)
+    def _accepted(
+        self, guesses: Iterable[Guess], aims: Sequence[Aim] = (Aim.KEYS,)
+    ) -> Attempt | None:
+        """The first guess that runs, and that brings in nothing which runtimes leave undefined."""
+        number, known = next(self.numbers), self.usual.outcome.undefined
+        for guess in guesses:
+            attempt = self.search.attempt(guess, number, aims)
+            is_defined = Aim.MISSING in aims or attempt.outcome.undefined <= known
+            if is_defined and self._is_sound(attempt):
+                return attempt
+        return None
 
-    def _changes(self, guess: Guess, obstacle: Obstacle) -> Iterator[Guess]:
-        """What might get past `obstacle`, the likeliest first."""
-        ancestors = _ancestors(obstacle.values)
-        names = [name for name in self.types if self.program.input_values[name] in ancestors]
-        if self._only_nan(obstacle):
-            # Constant inputs would also be rid of NaN, but would prove no more.
-            yield from ({("style", name): Style.SMALL} for name in names)
-            yield {("style", name): Style.SMALL for name in names}
-            return
-        arrays = [x for x in obstacle.operands if isinstance(x, np.ndarray)]
-        shapes, sizes = _hints(arrays)
-        unranked = [key for name in names if (key := ("shape", name)) in guess]
-        for key in unranked:
-            yield from ({key: shape} for shape in _ranked(guess[key], shapes, sizes))
-        yield from (dict.fromkeys(unranked, shape) for shape in [(), *shapes])
-        axes = [(axis, key) for name in names for axis, key in self.open_axes[name].items()]
-        inner = list(dict.fromkeys(key for axis, key in axes if axis))
-        first = list(dict.fromkeys(key for axis, key in axes if not axis))
-        groups = [[key] for key in inner[::-1]] + [inner, inner[:-1], first]
-        groups = [group for group in groups + [[key] for key in first] if group]
-        yield from (dict.fromkeys(group, size) for group in groups for size in sizes)
-        if len(arrays) == 2 and arrays[0].size and arrays[1].ndim == 2:
-            # Features were flattened for a dense layer, which tells how many there should be.
-            ratio = arrays[1].shape[0] / arrays[0].shape[-1] if arrays[0].ndim else 1
-            for group in groups:
-                yield {key: max(1, round(guess[key] * ratio ** (1 / len(group)))) for key in group}
-        yield from (dict.fromkeys(g, n) for n in _COMMON_SIZES for g in (inner, inner[:-1]))
-        yield from (dict.fromkeys(first, size) for size in (1, 4, 12, 224))
-        for style in _PLAINER_STYLES:
-            yield from ({("style", name): style} for name in names)
-            yield {("style", name): style for name in names}
+    def _is_sound(self, attempt: Attempt) -> bool:
+        outcome = attempt.outcome
+        return not outcome.obstacle and outcome.degeneracy <= self.usual.outcome.degeneracy
 
+    def _is_float(self, name: str) -> bool:
+        return is_float(tensor_type(self.search.types[name]).dtype)
 
-def _open_axes(name: str, type: Type) -> dict[int, tuple[str, Any]]:
-    """The key of each open size. Sizes that the source names alike share one."""
-    labels = tensor_type(type).labelled_shape or ()
-    return {
-        axis: ("size", label if label not in (None, "", "?") else (name, axis))
-        for axis, label in enumerate(labels)
-        if not isinstance(label, int)
-    }
+    def _following(self, guess: Guess, style: Style) -> list[str]:
+        """The inputs whose values `style` would change, of those that the search left alone."""
+        search = self.search
+        return [
+            name
+            for name, type in search.types.items()
+            if guess["style", name] in (Style.USUAL, Style.SMALL)
+            and follows(
+                style, tensor_type(type).dtype, search.shape(guess, name), search.domains[name]
+            )
+        ]
 
+    def _styled(self, guesses: Iterable[Guess], style: Style) -> Iterator[Guess]:
+        """Each guess with `style` where the usual one served; then the usual sizes, with it and not."""
+        usual = self.usual.guess
+        every = {key: style for key in usual if key[0] == "style"}
+        free = {key: style for key in every if usual[key] is Style.USUAL}
+        tried: list[Guess] = []
+        for guess in chain(({**g, **free} for g in guesses), [{**usual, **every}, usual]):
+            if guess not in tried and self.search.is_small(guess):
+                tried.append(guess)
+                yield guess
 
-def _hints(arrays: Sequence[Any]) -> tuple[list[Shape], list[int]]:
-    """Shapes and sizes that a node's operands have, or hold."""
-    vectors = [x.tolist() for x in arrays if is_integer(x.dtype) and x.ndim == 1 and x.size <= 8]
-    held = [tuple(n if n > 0 else 1 for n in vector) for vector in vectors]
-    shapes = held + [x.shape for x in reversed(arrays)]
-    sizes = [math.prod(shape) for shape in held] + [math.prod(shape[1:]) for shape in held]
-    sizes += [n for shape in shapes for n in (*shape[-2:], *shape)]
-    return shapes, [size for size in dict.fromkeys(sizes) if size]
+    def _resized(self, batch: int, size: int, step: int) -> Iterator[Guess]:
+        """Guesses with other sizes than the usual ones, the most different first."""
+        usual, start, other = self.usual.guess, self.start, self.search.start(batch, size, step)
+        learned = {key: choice for key, choice in usual.items() if choice != start[key]}
+        batched, inner = self._with_rows(usual, batch), self.search.inner_keys
+        if any(key in learned for key in inner):
+            # Sizes that were found may be least sizes, multiples, or the only ones that fit.
+            yield {**batched, **{key: usual[key] + other[key] for key in inner}}
+            yield {**batched, inner[-1]: 2 * usual[inner[-1]]}
+        yield {**other, **learned}
+        yield batched
+        yield usual
 
+    def _rows(self, guess: Guess) -> int:
+        return max((self.search.shape(guess, name) or (1,))[0] for name in self.search.types)
 
-def _ranked(now: Shape, shapes: Sequence[Shape], sizes: Sequence[int]) -> list[Shape]:
-    """Shapes to try for an input whose rank is open."""
-    batch, side = _PLANS[0].batch, _PLANS[0].size
-    leads = [(batch,), (batch, side), (batch, 32, 32), (batch, 224, 224), (224,), ()]
-    longer = [(now[0], *[n] * (len(now) - 2), now[-1]) for n in _COMMON_SIZES if len(now) > 2]
-    guesses = [*longer, *((*lead, size) for size in sizes[:6] for lead in leads), *shapes, ()]
-    # The core takes any single value as a predicate, but TensorFlow takes only a scalar.
-    return [each for shape in guesses for each in ([(), shape] if shape == (1,) else [shape])]
+    def _with_rows(self, guess: Guess, rows: int) -> Guess:
+        shapes = {key: (rows, *guess[key][1:]) for key in self.unranked_keys}
+        return {**guess, **dict.fromkeys(self.batch_keys, rows), **shapes}
 
-
-def _ancestors(values: Sequence[Value]) -> set[Value]:
-    found, pending = set(values), list(values)
-    while pending:
-        if node := pending.pop().node:
-            pending += (fresh := set(node.inputs) - found)
-            found |= fresh
-    return found
-
-
-def _holds_strings(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and value.dtype == STRING
-
-
-def _is_word(text: bytes) -> bool:
-    """ONNX's runtimes take only text."""
-    return 0 < len(text) < 40 and text.decode(errors="ignore").encode() == text
+    def _with_many_rows(self, attempt: Attempt, wanted: int, budget: int) -> Attempt:
+        """Rows are quadrupled step by step, since the cost may grow faster than they do."""
+        while True:
+            guess, outcome = attempt.guess, attempt.outcome
+            sizes = [guess[key] for key in self.batch_keys] + [
+                guess[k][0] for k in self.unranked_keys
+            ]
+            cost = outcome.elements + STEP_COST * max(0, outcome.steps - self.usual.outcome.steps)
+            if not sizes or sizes[0] >= wanted or 4 * cost > budget:
+                return attempt
+            larger = self._with_rows(guess, 4 * sizes[0])
+            if not self.search.is_small(larger):
+                return attempt
+            if not (following := self.search.attempt(larger)).outcome.ran:
+                return attempt
+            attempt = following
