@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any
 
@@ -18,6 +19,8 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
+LEAST_INEXACT = 2**53
+"""From here on, a float64 may be the rounding of another integer."""
 _CACHE_LINE = 64
 
 
@@ -87,6 +90,13 @@ def finite_range(dtype: DType) -> tuple[Any, Any]:
     return number(info.min), number(info.max)
 
 
+def overflow_threshold(dtype: DType) -> float:
+    """Half a step past a float's greatest value. What lies beyond does not merely round to that."""
+    info = _info(dtype)
+    greatest = float(info.max)
+    return greatest + math.ldexp(float(info.eps), math.frexp(greatest)[1] - 2)
+
+
 def bit_width(dtype: DType) -> int:
     """The bits that a value needs, which may be fewer than the byte in which it is held."""
     return _info(dtype).bits if is_integer(dtype) or is_float(dtype) else 8 * dtype.itemsize
@@ -115,8 +125,33 @@ def as_array(data: Any, dtype: Any = None) -> Array:
     if dtype is not None:
         return np.asarray(data, as_dtype(dtype))
     if array.dtype == FLOAT64 and not isinstance(data, np.ndarray | np.generic):
+        numbers = large_numbers(data, array)
+        if numbers and all(isinstance(number, int) for number in numbers):
+            if min(numbers) < 0 and max(numbers) >= 2**63:
+                raise GraphFerryError(f"no integer dtype holds {min(numbers)} and {max(numbers)}")
+            return np.array(numbers, INT64 if max(numbers) < 2**63 else np.uint64).reshape(
+                array.shape
+            )
         return array.astype(FLOAT32)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def large_numbers(data: Any, array: Array) -> list[int | float] | None:
+    """The items of a list or number `data`, if `array`, NumPy's reading of it, may be inexact.
+
+    NumPy takes `[2**63, 1]` and `[2**60 + 1, 0.0]` as float64, and `[2**64]` as objects.
+    """
+    if isinstance(data, np.ndarray | np.generic) or not array.size:
+        return None
+    if array.dtype != object and not (
+        array.dtype == FLOAT64 and (abs(array) >= LEAST_INEXACT).any()
+    ):
+        return None
+    items = np.asarray(data, object).flat
+    numbers = [
+        x.item() if isinstance(x, np.ndarray | np.generic) and x.size == 1 else x for x in items
+    ]
+    return numbers if all(isinstance(number, int | float) for number in numbers) else None
 
 
 def as_text(data: Any) -> Any:
