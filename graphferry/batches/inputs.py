@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -40,7 +41,17 @@ class Table:
         array = _mapped(self.source)
         if array.shape != self.shape:
             raise GraphFerryError(f"{self.source} changed during the run; run it again")
+        if isinstance(self.source, Path) and isinstance(rows, slice) and array.flags.c_contiguous:
+            return _read_rows(array, rows)
         return np.array(array[rows], order="C")
+
+
+def _read_rows(array: Any, rows: slice) -> Array:
+    """Not through the map, which would kill the process if the file were cut short meanwhile."""
+    shape, path = array[rows].shape, Path(array.filename)
+    offset = array.offset + rows.start * math.prod(shape[1:]) * array.itemsize
+    with reading(path):
+        return np.fromfile(path, array.dtype, math.prod(shape), offset=offset).reshape(shape)
 
 
 def _mapped(source: Path | Array) -> Array:

@@ -65,8 +65,9 @@ def run_batches(
     output = Path(output)
     is_folder = output.suffix.lower() != ".npz"
     files = _files(opened, output, is_folder)
+    existing = [path for path in (output, *(file.path for file in files)) if path.exists()]
     for _, path in given:
-        if isinstance(path, str | os.PathLike) and output.exists() and output.samefile(path):
+        if isinstance(path, str | os.PathLike) and any(old.samefile(path) for old in existing):
             raise GraphFerryError(f"the results would overwrite the input {path}")
     work = Work(model, opened.whole, batch_size)
     examples = _examples(work, opened)

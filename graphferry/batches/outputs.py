@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.api.array_files import DAMAGE, write_unstaged_npz
-from graphferry.files import writing
+from graphferry.files import staged, writing
 from graphferry.graph.dtypes import STRING, Array
 
 _PARTS = ".graphferry-parts"
@@ -86,7 +86,8 @@ class Parts:
                         np.lib.format.write_array_header_1_0(member, header)
                         for path in paths if shape else paths[:1]:
                             member.write(_member(path, name).astype(dtype, copy=False).tobytes())
-            joined.replace(destination)
+            with staged(destination) as temporary:
+                shutil.move(joined, temporary)
             for path in paths:
                 path.unlink()
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from graphferry import ops
 from graphferry.errors import GraphFerryError, suggestions
 from graphferry.exporter.options import Options, Written
-from graphferry.files import staged
+from graphferry.exporter.replacing import check_replaceable_folder, staged_model
 from graphferry.graph import Builder, Program, TensorType
 from graphferry.graph.feeds import spelling
 from graphferry.graph.rewrite import replay
@@ -54,7 +54,6 @@ EXPORTERS = {
     "graph_def": Exporter(".pb", _graph_def),
     "saved_model": Exporter(None, _saved_model),
 }
-_SAVED_MODEL_PARTS = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 
 
 def choose_format(path: Path, format: str | None = None) -> str:
@@ -77,10 +76,9 @@ def check_destination(path: Path, options: Options) -> Exporter:
     format = choose_format(path, options.format)
     if options.opset is not None and format != "onnx":
         raise GraphFerryError("an opset applies only to ONNX files")
-    if path.is_dir() and (
-        format != "saved_model" or not {item.name for item in path.iterdir()} <= _SAVED_MODEL_PARTS
-    ):
-        raise GraphFerryError(f"cannot write {path}: it is a folder that holds other files")
+    if format != "saved_model" and path.is_dir():
+        raise GraphFerryError(f"cannot write {path}: it is a folder")
+    check_replaceable_folder(path)
     return EXPORTERS[format]
 
 
@@ -89,7 +87,7 @@ def save(program: Program, path: Path, options: Options) -> Written:
     exporter = check_destination(path, options)
     if options.channels_first:
         program = _with_channels_first(program, options.channels_first)
-    with staged(path) as temporary:
+    with staged_model(path) as temporary:
         return exporter.write(program, temporary, options)
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.options import Options, Written
+from graphferry.exporter.replacing import staged_model
 from graphferry.exporter.saving import channels_first_inputs, check_destination, save
-from graphferry.files import staged
 from graphferry.graph import Program
 from graphferry.graph.dtypes import as_text
 from graphferry.graph.feeds import spelling
@@ -71,7 +71,7 @@ def convert(
     """Write `model`, unless the file differs from it or, if `strict`, is not fully verified."""
     check_destination(destination, options)
     try:
-        with staged(destination) as temporary:
+        with staged_model(destination) as temporary:
             written = save(model.program, temporary, options)
             outputs = [written.renamed_outputs.get(n, n) for n in model.program.outputs]
             copy = Imported.open(temporary, Request(outputs), str(destination))

@@ -46,7 +46,8 @@ def test_a_failure_at_any_rename_leaves_the_old_or_the_new(
 
     monkeypatch.setattr(Path, "rename", rename)
     monkeypatch.setattr(Path, "replace", rename)
-    with pytest.raises((KeyboardInterrupt, gf.GraphFerryError)), staged(tmp_path / "out") as path:
+    staging = staged(tmp_path / "out", is_part=lambda old, beside: True)
+    with pytest.raises((KeyboardInterrupt, gf.GraphFerryError)), staging as path:
         fill(path, b"new")
     kept = b"new" if after and step == 3 else b"old"
     assert contents(tmp_path) == {"out": False, "out/part": kept, "out.data": kept}
