@@ -5,18 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, Value, rewrite
+from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array
-
-_ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide)
+from graphferry.passes.rounding import ARITHMETIC, Rounding
 
 
 def fold_affine(graph: Graph) -> Graph:
-    """A lowered `graph`, in which each `conv` or `matmul` is followed by at most one constant add."""
-    readers = graph.reader_counts()
+    """A lowered `graph`, with the constant arithmetic after a `conv` or `matmul` reduced to one add.
+
+    Arithmetic whose rounding matters stays as it is.
+    """
+    if not any(map(is_linear_layer, graph.walk())):
+        return graph
+    readers, rounding = graph.reader_counts(), Rounding(graph)
 
     def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op not in _ARITHMETIC or inputs[0].dtype not in (FLOAT32, FLOAT64):
+        if node.op not in ARITHMETIC or inputs[0].dtype not in (FLOAT32, FLOAT64):
             return None
         position = int(inputs[0].is_constant and node.op in (ops.add, ops.multiply))
         x, operand = inputs[position], inputs[1 - position]
@@ -30,21 +34,23 @@ def fold_affine(graph: Graph) -> Graph:
             return None
         if not all(is_per_channel(array, product) for array in (operand.known, bias)):
             return None
-        if rounds_off(bias):
+        # A layer from before a loop would be computed again in each step.
+        if not rounding.may_change(node) or not current_builder().holds(product):
             return None
         if node.op in (ops.add, ops.subtract):
             bias = bias + operand.known if node.op is ops.add else bias - operand.known
             return product + bias.reshape(bias.shape[-1:])
         scale = (operand.known if node.op is ops.multiply else 1 / operand.known).reshape(-1)
-        weights = layer.inputs[1].known * scale
-        if shared(node.inputs[position]) or not np.isfinite(weights).all():
+        weights, bias = layer.inputs[1].known * scale, bias.reshape(-1) * scale
+        is_safe = is_moderate(scale) and is_moderate(weights) and np.isfinite(bias).all()
+        if shared(node.inputs[position]) or not is_safe:
             return None
         product = layer.op(layer.inputs[0], weights, **layer.attrs)
-        return product + bias.reshape(-1) * scale if shifted else product
+        return product + bias if shifted else product
 
     def shared(old: Value) -> bool:
         """Whether another node needs the product as it is, so that it would be computed twice."""
-        while old.node is not None and old.node.op in _ARITHMETIC:
+        while old.node is not None and old.node.op in ARITHMETIC:
             old = next(value for value in old.node.inputs if not value.is_constant)
             if readers[old] > 1:
                 return True
@@ -59,9 +65,13 @@ def is_linear_layer(node: Node) -> bool:
     return is_product and node.inputs[1].is_constant and bool(node.outputs[0].rank)
 
 
-def rounds_off(bias: Array) -> bool:
-    """Whether adding it drops the fraction, as `x + 2**23 - 2**23` does on purpose."""
-    return bool((np.abs(bias) >= 2**20).any())
+def is_moderate(factors: Array) -> bool:
+    """Whether the largest is finite, and so far from overflow and underflow that it can be moved.
+
+    Only the largest counts, since trained networks have dead channels whose weights are near zero.
+    """
+    largest = np.maximum(factors.max(initial=0), -factors.min(initial=0))
+    return bool(2.0**-40 < largest < 2.0**40)
 
 
 def is_per_channel(array: Array, x: Value) -> bool:

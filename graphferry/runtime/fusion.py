@@ -15,7 +15,8 @@ from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.graph.types import static_size
 from graphferry.ops.rules import normalize_axes
 from graphferry.ops.windows import plan_sweeps
-from graphferry.passes.affine import is_linear_layer, is_per_channel, rounds_off
+from graphferry.passes.affine import is_linear_layer, is_moderate, is_per_channel
+from graphferry.passes.rounding import Rounding
 from graphferry.runtime import fused
 from graphferry.runtime.plan import fits_buffer
 
@@ -79,6 +80,7 @@ class _Fuser:
     def __init__(self, graph: Graph, jit: bool) -> None:
         self._jit = jit
         self._readers = graph.reader_counts()
+        self._rounding = Rounding(graph)
         self._gates = Counter(
             part.inputs[0]
             for node in graph.walk()
@@ -141,9 +143,12 @@ class _Fuser:
                 attrs["low"] = bound
             elif op is ops.minimum and attrs["high"] == math.inf and bound >= attrs["low"]:
                 attrs["high"] = bound
-            elif op is not ops.add or not is_unbounded or rounds_off(inputs[2].known):
+            elif op is not ops.add or not is_unbounded:
                 continue
             elif other.is_constant and is_per_channel(other.known, y):
+                is_next_term = len(inputs) == 3 and not inputs[2].known.any()
+                if not (is_next_term or self._rounding.may_change(y.node)):
+                    continue
                 inputs[2] = ops.constant(inputs[2].known + other.known.reshape(-1))
             elif other.type == y.type and len(inputs) == 3:
                 inputs.append(self._new[other])
@@ -211,6 +216,7 @@ class _Fuser:
                 parts = (q, k, v, *mask)
                 fits = all(fits_buffer(x.type) for x in parts) and min(q.ndim, k.ndim, v.ndim) >= 2
                 fits = fits and scores.type == weights.type and scores.dims[:-1] == y.dims[:-1]
+                fits = fits and is_moderate(np.array(scale))
                 if fits and self._is_private(weights, logits, scaled, scores):
                     return fused.attention(*(self._new[x] for x in parts), scale=scale)
         return None

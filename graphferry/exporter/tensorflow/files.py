@@ -13,8 +13,8 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError, printable
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation
+from graphferry.exporter.tensorflow.grappler import guard_against_grappler
 from graphferry.exporter.tensorflow.nodes import exports, is_supported
-from graphferry.exporter.tensorflow.rounding import guard_roundings
 from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, too_large
 from graphferry.exporter.unused_inputs import (
     dropped_input_notes,
@@ -181,7 +181,7 @@ def _translated(program: Program) -> Graph:
     translation = Translation(exports, program)
     graph = simplify(program.graph, keep=exports.load().rules)
     graph = round_later(rewrite(graph, _fold_empty, folds_weights=True))
-    graph = translation.apply(guard_roundings(graph))
+    graph = translation.apply(guard_against_grappler(graph))
     translation.check()
     return graph
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from graphferry.exporter.targets import Inexpressible, MissingKernel, RuleTable, native
+from graphferry.exporter.targets import NATIVE, Inexpressible, MissingKernel, RuleTable, native
 from graphferry.formats.tensorflow.schema import cpu_kernels, signatures
 from graphferry.formats.tensorflow.tensors import decode_dtype, encode_dtype
-from graphferry.graph import Op, TensorType, Type, Value
+from graphferry.graph import Node, Op, TensorType, Type, Value
 from graphferry.graph.dtypes import DType, dtype_name, is_narrow_float
 from graphferry.graph.op import as_value
 
@@ -88,6 +88,12 @@ def _require_kernel(signature: Any, attrs: Mapping[str, Any]) -> None:
             return
     names = " and ".join(dict.fromkeys(map(dtype_name, dtypes.values())))
     raise MissingKernel(f"TensorFlow has no CPU kernel of {signature.name} for {names}")
+
+
+def made_by(x: Value, *op_types: str) -> Node | None:
+    """The TensorFlow node that produces `x`, if it has one of these types."""
+    maker = x.made_by(NATIVE)
+    return maker if maker and maker.attrs["spec"].op_type in op_types else None
 
 
 def limit_rank(rank: int | None, most: int) -> None:

@@ -202,6 +202,8 @@ class InlinedGraph:
         # Old files list a subgraph's initialisers among its inputs.
         self._inputs = [name for name in body.inputs if name not in body.initializers]
         self.input_count = len(self._inputs)
+        declared = {info.name: info.type for info in body.proto.input}
+        self.input_types = [decode_type(declared[name]) for name in self._inputs]
         self.output_types = [decode_type(info.type) for info in body.proto.output]
 
     def __call__(self, *args: Value) -> list[Value]:

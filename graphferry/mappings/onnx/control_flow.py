@@ -41,6 +41,12 @@ def _shape_when_empty(declared: Type | None) -> list[int]:
     return [size or 0 for size in shape or ()]
 
 
+def _in_declared_rank(x: Value, declared: Type | None) -> Value:
+    """A body may declare its step number and its condition as vectors of one element."""
+    shape = declared.shape if isinstance(declared, TensorType) else None
+    return ops.reshape(x, [1] * len(shape)) if shape else x
+
+
 @onnx_op("Loop", op=ops.while_op)
 def loop(
     most: Value | None = None, going: Value | None = None, *initial: Value, body: Subgraph
@@ -51,9 +57,12 @@ def loop(
     def condition(i: Value, is_going: Value, *carried: Value) -> Value:
         return is_going if most is None else is_going & (i < ops.scalar(most))
 
+    def run_body(i: Value, is_going: Value, *state: Value) -> list[Value]:
+        return body(*map(_in_declared_rank, (i, is_going), [*body.input_types, None, None]), *state)
+
     def step(i: Value, is_going: Value, *carried: Value) -> list[Value]:
         # Inside the body the condition is true, which lets a counted loop be seen as one.
-        again, *results = body(i, constant(True), *carried[:split])
+        again, *results = run_body(i, constant(True), *carried[:split])
         rows = [
             ops.sequence_append(*pair)
             for pair in zip(carried[split:], results[split:], strict=True)
@@ -65,7 +74,8 @@ def loop(
     declared = list(body.output_types[1 + split :])
     if None in declared:
         trial, _ = subgraph(
-            lambda i, going: body(i, going, *initial), [TensorType(t, ()) for t in (INT64, BOOL)]
+            lambda i, going: run_body(i, going, *initial),
+            [TensorType(t, ()) for t in (INT64, BOOL)],
         )
         dtypes = [y.dtype for y in trial.outputs[1 + split :]]
     else:

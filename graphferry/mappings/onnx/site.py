@@ -24,7 +24,8 @@ class Subgraph(Protocol):
     """The value of a graph attribute. Calling it inlines it."""
 
     input_count: int
+    input_types: Sequence[Type | None]
     output_types: Sequence[Type | None]
-    """As declared."""
+    """Both as declared."""
 
     def __call__(self, *args: Value) -> list[Value]: ...

@@ -34,7 +34,7 @@ def depthwise(
         for row in range(out.shape[1]):
             for column in range(out.shape[2]):
                 for c in range(channels):
-                    total[c] = bias[c]
+                    total[c] = 0
                 for i in range(taps.shape[0]):
                     down = _index(row * steps[0, 0] + i * steps[0, 1] - steps[0, 2])
                     for j in range(taps.shape[1]):
@@ -43,7 +43,7 @@ def depthwise(
                             for c in range(channels):
                                 total[c] += x[n, down, across, c] * taps[i, j, c]
                 for c in range(channels):
-                    out[n, row, column, c] = _bounded(total[c], low, high)
+                    out[n, row, column, c] = _bounded(total[c] + bias[c], low, high)
 
 
 @_compiled

@@ -46,8 +46,7 @@ class _Block:
         b, n = self.builder, self.numbers
         rows = [b.add(n["row"], _number(i)) for i in range(height)]
         starts = [b.load(self._at("starts", row)) for row in rows]
-        bias = self._load("bias", n["column"])
-        sums = [cgutils.alloca_once_value(b, bias) for _ in rows]
+        sums = [cgutils.alloca_once_value(b, self.vector(None)) for _ in rows]
         with cgutils.for_range(b, n["runs"]) as run:
             offset = b.load(self._at("offsets", run.index))
             inputs = [self._at("x", b.add(start, offset)) for start in starts]
@@ -64,6 +63,8 @@ class _Block:
 
     def _finish(self, total: Any, place: Any) -> None:
         b = self.builder
+        # The bias comes last, or it would round each term of an otherwise exact sum.
+        b.store(b.fadd(b.load(total), self._load("bias", self.numbers["column"])), total)
         with b.if_then(self.numbers["has_residual"]):
             b.store(b.fadd(b.load(total), self._load("residual", place)), total)
         y = b.load(total)

@@ -6,6 +6,7 @@ from functools import partial
 
 from graphferry import ops
 from graphferry.exporter import elementary
+from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible, MissingKernel
 from graphferry.graph import Value
@@ -84,6 +85,12 @@ def refuse_narrow_floats(x: Value) -> None:
     """Have the rule tried again in float32."""
     if is_narrow_float(x.dtype):
         raise MissingKernel(f"it is not exact in {dtype_name(x.dtype)}")
+
+
+@to_onnx(barrier)
+def opaque(x: Value) -> Value:
+    """The largest of one tensor. onnxruntime would remove an Identity."""
+    return node("Max", x)
 
 
 @to_onnx(ops.add)

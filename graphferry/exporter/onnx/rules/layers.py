@@ -152,7 +152,11 @@ def resize(
         scales = np.ones(4, FLOAT32)
         scales[list(axes)] = factors
         return node("Resize", x, None, scales, mode=method, **attrs)
-    return node("Resize", x, None, None, ops.integers(shape), mode=method, **attrs)
+    wanted = ops.integers(shape)
+    if not wanted.is_constant:
+        # ONNX's inference takes a list of sizes to be empty unless it can tell its length.
+        wanted = node("Reshape", wanted, ops.constant([4], INT64), result=wanted)
+    return node("Resize", x, None, None, wanted, mode=method, **attrs)
 
 
 def _factor(size: int | None, count: Value) -> int | None:

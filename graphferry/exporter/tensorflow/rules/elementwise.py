@@ -7,8 +7,9 @@ from functools import partial, reduce
 from typing import Any
 
 from graphferry import ops
-from graphferry.exporter.targets import NATIVE, Inexpressible
-from graphferry.exporter.tensorflow.nodes import exports, is_storage_only, node, renames
+from graphferry.exporter.barriers import barrier
+from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.tensorflow.nodes import exports, is_storage_only, made_by, node, renames
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import (
     BOOL,
@@ -92,7 +93,6 @@ for _op, _op_type in {
     ops.floor_div: "FloorDiv",
     ops.floor_mod: "FloorMod",
     ops.pow: "Pow",
-    ops.maximum: "Maximum",
     ops.minimum: "Minimum",
     ops.atan2: "Atan2",
     ops.select: "SelectV2",
@@ -120,9 +120,28 @@ for _op, _op_type in {
     exports(_op)(partial(broadcasting, _op_type, dtype=BOOL))
 
 
+@exports(barrier)
+def opaque(x: Value) -> Value:
+    """A check that always passes, and copies nothing. Grappler would remove an Identity."""
+    return node("EnsureShape", x, shape=x.shape and (None,) * x.ndim, result=x)
+
+
+@exports(ops.maximum)
+def maximum(a: Value, b: Value) -> Value:
+    """With oneDNN, `max(x, x * c)` becomes a LeakyRelu, even where `c` is above 1."""
+
+    def guarded(y: Value, x: Value) -> Value:
+        if y.dtype != FLOAT32 or not (product := made_by(y, "Mul", "RealDiv")):
+            return y
+        slopes = [c.known for c in product.inputs if c.is_constant and c.shape == ()]
+        is_leaky = made_by(y, "Mul") and x in product.inputs and slopes and 0 < slopes[0] < 1
+        return y if is_leaky or x.is_constant else barrier(y)
+
+    return broadcasting("Maximum", guarded(a, b), guarded(b, a))
+
+
 def _is_bias(bias: Value, x: Value) -> bool:
-    maker = x.made_by(NATIVE)
-    if not (maker and maker.attrs["spec"].op_type in _TAKE_A_BIAS and bias.is_constant and x.shape):
+    if not (made_by(x, *_TAKE_A_BIAS) and bias.is_constant and x.shape):
         return False
     return 0 < bias.ndim <= x.ndim and bias.known.size == bias.dims[-1] == x.shape[-1]
 
@@ -132,6 +151,11 @@ def add(a: Value, b: Value) -> Value:
     for x, bias in ((a, b), (b, a)):
         if _is_bias(bias, x):
             return node("BiasAdd", x, ops.flatten(bias))
+    # Grappler moves the other term into a BiasAdd, whose kernel does not broadcast.
+    a, b = (
+        barrier(x) if made_by(x, "BiasAdd") and (other.is_constant or other.shape != x.shape) else x
+        for x, other in ((a, b), (b, a))
+    )
     return broadcasting("Add" if a.dtype == STRING else "AddV2", a, b)
 
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.tensorflow.nodes import exports, node
+from graphferry.exporter.barriers import barrier
+from graphferry.exporter.tensorflow.nodes import exports, made_by, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
-from graphferry.graph import TensorType, Value
+from graphferry.graph import TensorType, Value, composite
 from graphferry.graph.dtypes import FLOAT32, INT32, is_float, is_narrow_float, lowest
 from graphferry.ops.pooling import averaged_counts, lowest_finite
 from graphferry.ops.windows import Sweep, gather_windows, plan_sweeps, value_sweeps
 
 _MOST_SPLIT_GROUPS = 64
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
 
 def _sizes(x: Value) -> list[Any]:
@@ -80,8 +82,34 @@ def _group_count(groups: int | None, channels: Any, depth: Any) -> Any:
     return channels // depth if groups is None else groups
 
 
+@composite("conv_layer", is_registered=False)
+def conv_layer(x: Value, w: Value, bias: Value, /, geometry: Any, activation: Any = None) -> Value:
+    """A convolution with its bias and any `activation`, which is an op and its attributes."""
+    return _activated(ops.conv(x, w, **geometry) + bias, activation)
+
+
+def _activated(y: Value, activation: Any) -> Value:
+    return activation[0](y, **activation[1]) if activation else y
+
+
+@exports(conv_layer)
+def layer(x: Value, w: Value, bias: Value, geometry: Any, activation: Any) -> Value:
+    def finish(y: Value) -> Value:
+        biased = node("BiasAdd", y, bias, result=y) if made_by(y, *_CONVOLUTIONS) else y + bias
+        return _activated(biased, activation)
+
+    return conv(x, w, finish=finish, **geometry)
+
+
 @exports(ops.conv)
-def conv(x: Value, w: Value, groups: int | None, **geometry: Any) -> Value:
+def conv(
+    x: Value,
+    w: Value,
+    groups: int | None,
+    finish: Callable[[Value], Value] = lambda y: y,
+    **geometry: Any,
+) -> Value:
+    """`finish` adds the nodes that have to follow the kernel directly, to be fused with it."""
     x, w = _ranked(x, w)
     *window, depth, outputs = _sizes(w)
     count = _group_count(groups, _sizes(x)[-1], depth)
@@ -90,16 +118,28 @@ def conv(x: Value, w: Value, groups: int | None, **geometry: Any) -> Value:
     if not (
         is_float(x.dtype) and _are_numbers(count) and x.ndim <= 5 and 0 not in (*x.dims, *w.dims)
     ):
-        return _conv_by_product(x, w, count, sweeps, geometry)
+        return finish(_conv_by_product(x, w, count, sweeps, geometry))
     mode = _mode(sweeps, geometry["padding"])
     source, padding = (x, mode) if mode else (_padded(x, sweeps), "VALID")
+    if _fuses_wrongly_with_padding(source, padding):
+        source = barrier(source)
+
+    def finished(y: Value) -> Value:
+        if x.dtype != FLOAT32 or None not in x.dims:
+            return finish(y)
+        shape = [_sizes(x)[0], *(s.stops for s in sweeps), outputs]
+        is_fused = made_by(y, *_CONVOLUTIONS)
+        return _in_shape(finish(y), shape) if is_fused else finish(_in_shape(y, shape))
+
     if count > 1 and depth == 1 and x.ndim <= 4 and len(set(strides)) == 1:
         if _is_dilated(sweeps):
-            return _dilated_by_batches(x, w, count, sweeps)
+            return finish(_dilated_by_batches(x, w, count, sweeps))
         w = ops.reshape(w, [*window, count, outputs // count])
-        return _slide("DepthwiseConv2dNative", source, w, padding=padding, strides=strides)
+        return finished(
+            _slide("DepthwiseConv2dNative", source, w, padding=padding, strides=strides)
+        )
     if count > _MOST_SPLIT_GROUPS or (x.ndim == 5 and _is_dilated(sweeps)):
-        return _conv_by_product(x, w, count, sweeps, geometry)
+        return finish(_conv_by_product(x, w, count, sweeps, geometry))
     # Groups go one by one, since the kernels that TensorFlow fuses a bias into take only one.
     pairs: Any = [(source, w)]
     if count > 1:
@@ -107,9 +147,29 @@ def conv(x: Value, w: Value, groups: int | None, **geometry: Any) -> Value:
         pairs = zip(*parts, strict=True)
     op_type = "Conv3D" if x.ndim == 5 else "Conv2D"
     steps: dict[str, Any] = {"strides": strides, "dilations": dilations}
-    return ops.concat(
-        *(_slide(op_type, *pair, padding=padding, **steps) for pair in pairs), axis=-1
-    )
+    results = [_slide(op_type, *pair, padding=padding, **steps) for pair in pairs]
+    return finished(ops.concat(*results, axis=-1))
+
+
+def _fuses_wrongly_with_padding(x: Value, padding: str) -> bool:
+    """oneDNN takes a Pad into the convolution that reads it, but only that of the spatial axes.
+
+    For Conv3D, it also aborts the process on int64 widths.
+    """
+    if (pad := made_by(x, "Pad") or x.made_by(ops.pad)) is None:
+        return False
+    widths = pad.inputs[1]
+    is_spatial = widths.is_constant and not widths.known[[0, -1]].any()
+    return x.ndim == 5 or padding != "VALID" or not is_spatial
+
+
+def _in_shape(y: Value, shape: list[Any]) -> Value:
+    """Given an empty input, oneDNN's convolutions return the shape of the input."""
+    sizes = ops.integers(shape)
+    known = TensorType(y.dtype, sizes.entries())
+    # The maximum hides the sizes from Grappler, which would drop a Reshape that changes nothing.
+    y = node("Reshape", y, ops.maximum(sizes, 0), result=known)
+    return node("EnsureShape", y, shape=known.shape, result=known)
 
 
 def _dilated_by_batches(x: Value, w: Value, groups: int, sweeps: Sequence[Sweep]) -> Value:

@@ -1,0 +1,60 @@
+"""Barriers, which keep a runtime's optimiser from regrouping arithmetic whose rounding matters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphferry import ops
+from graphferry.graph import Graph, Node, Primitive, Value, rewrite
+from graphferry.graph.dtypes import is_float
+from graphferry.passes.rounding import Rounding, is_trained_layer, rounds_by_offset
+
+barrier = Primitive(
+    name="barrier",
+    function=lambda x, /: x,
+    types=lambda x: x.type,
+    elementwise=True,
+    is_registered=False,
+)
+"""Its input. Each exporter writes it as a node that its runtime neither drops nor looks through."""
+
+
+def insert_barriers(
+    graph: Graph,
+    regroups: Callable[[Node, Node], bool],
+    remake: Callable[[Node, list[Value]], Value | None] = lambda node, inputs: None,
+) -> Graph:
+    """`graph`, with a barrier wherever rounding matters and `regroups(producer, reader)`.
+
+    `remake` may give another form of a node whose rounding matters.
+    """
+    rounding = Rounding(graph)
+
+    def needs_barrier(x: Value, reader: Node) -> bool:
+        producer = _producer(x)
+        if producer is None or not regroups(producer, reader) or not is_float(x.dtype):
+            return False
+        # A bias is just one more term of a sum that has no fixed order.
+        is_bias = reader.op is ops.add and not rounds_by_offset(reader)
+        return not (is_bias and is_trained_layer(producer))
+
+    def rule(node: Node, inputs: list[Value]) -> Value | None:
+        if rounding.may_change(node):
+            return None
+        pairs = zip(node.inputs, inputs, strict=True)
+        guarded = [barrier(new) if needs_barrier(old, node) else new for old, new in pairs]
+        if (other := remake(node, guarded)) is not None or guarded == inputs:
+            return other
+        result: Value = node.op(*guarded, **node.attrs)
+        return result
+
+    if all(map(rounding.may_change, graph.walk())):
+        return graph
+    return rewrite(graph, rule, folds_weights=True)
+
+
+def _producer(x: Value) -> Node | None:
+    """The node that computes the elements of `x`. Optimisers move or drop what only rearranges."""
+    while x.node and getattr(x.node.op, "moves", ()) == (0,):
+        x = x.node.inputs[0]
+    return x.node
