@@ -113,12 +113,26 @@ def test_a_model_too_large_for_a_protocol_buffer_is_refused(tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
-def test_a_convolution_is_written_in_the_ops_that_tensorflow_fuses(tmp_path):
+@pytest.mark.parametrize("batch", [1, None])
+def test_a_convolution_is_written_in_the_ops_that_tensorflow_fuses(batch, tmp_path):
     def layer(x):
         y = ops.conv(x, floats(3, 3, 2, 4), padding=((1, 1), (1, 1))) + floats(4)
         return [ops.reduce_mean(ops.relu6(y), (1, 2))]
 
-    model_of(layer, type=TensorType("float32", [None, 8, 8, 2])).save(tmp_path / "model.pb")
+    model_of(layer, type=TensorType("float32", [batch, 8, 8, 2])).save(tmp_path / "model.pb")
     nodes = tf.compat.v1.GraphDef.FromString((tmp_path / "model.pb").read_bytes()).node
-    op_types = [node.op for node in nodes if node.op != "Const"]
-    assert op_types == ["Placeholder", "Conv2D", "BiasAdd", "Relu6", "Mean", "Identity"]
+    by_name = {node.name: node for node in nodes}
+    chain = [nodes[-1]]
+    while chain[0].input:
+        chain.insert(0, by_name[chain[0].input[0]])
+    for_an_empty_batch = [] if batch else ["Reshape", "EnsureShape"]
+    expected = [
+        "Placeholder",
+        "Conv2D",
+        "BiasAdd",
+        "Relu6",
+        *for_an_empty_batch,
+        "Mean",
+        "Identity",
+    ]
+    assert [node.op for node in chain] == expected

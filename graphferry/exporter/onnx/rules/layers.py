@@ -155,7 +155,9 @@ def resize(
     wanted = ops.integers(shape)
     if not wanted.is_constant:
         # ONNX's inference takes a list of sizes to be empty unless it can tell its length.
+        # In a subgraph it cannot read outer constants, so only broadcasting tells it that.
         wanted = node("Reshape", wanted, ops.constant([4], INT64), result=wanted)
+        wanted = node("Add", wanted, np.zeros(4, INT64), result=wanted)
     return node("Resize", x, None, None, wanted, mode=method, **attrs)
 
 
