@@ -45,12 +45,19 @@ Fact = Rows | Sized | Mixed | list[Any] | None
 class Traced(NamedTuple):
     data: Any
     fact: Fact
+    slope: Array | None = None
+    """For integers computed from row numbers: what each gains when its row moves on by one place.
+
+    It is `None` unless that gain is the same for all data, places and numbers of rows.
+    """
 
 
 class Trial(NamedTuple):
     rows: int
     sizes: Sequence[int]
     """The other numbers of rows, for which whatever is concluded must also hold."""
+    guards: dict[Node, Any]
+    """Collects the `Guard` of each node that keeps the rows apart only if its indices allow."""
 
 
 class Unproven(Exception):

@@ -7,7 +7,8 @@ Comparing numbers instead would miss a model that mixes rows only for some data.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from graphferry.batches.facts import (
     Unproven,
     described,
 )
+from graphferry.batches.numbering import slope_of, with_guards
 from graphferry.batches.rules import GROWTH_RULES, RULES, SEQUENCE_RULES, broadcasting
 from graphferry.errors import BAD_DATA, GraphFerryError, counted
 from graphferry.graph import Graph, Node, TensorType, Value, constant, rewrite
@@ -39,10 +41,17 @@ TRIAL_ROWS = 3
 _RANDOM = "draws random numbers, which would differ from those of a single run"
 
 
-def row_results(
+class Proof(NamedTuple):
+    results: dict[str, Array]
+    """What the first row gives for each output."""
+    guarded: Model | None
+    """The model to run instead, if its rows stand alone only while its indices pass a check."""
+
+
+def prove_independent(
     model: Model, feeds: Mapping[str, Any], streamed: Collection[str], trial: Trial
-) -> dict[str, Array]:
-    """What the first row gives for each output, once every row is known to stand alone."""
+) -> Proof:
+    """Refuse `model` unless every row stands alone."""
     program = model.program
     if program.state:
         raise _refusal(
@@ -51,7 +60,8 @@ def row_results(
         )
     args = dict(zip(model.inputs, model.arguments(feeds), strict=True))
     try:
-        outputs = _one_row(model, feeds) if trial.rows == 1 else _many(model, args, streamed, trial)
+        graph = program.graph if trial.rows == 1 else _in_primitives(program.graph, args, streamed)
+        outputs = _one_row(model, feeds) if trial.rows == 1 else _many(graph, args, streamed, trial)
     except GraphFerryError as error:
         raise _refusal(f"it fails on a trial of {counted(trial.rows, 'row')}: {error}") from error
     results = {}
@@ -60,7 +70,9 @@ def row_results(
             hint = "\nTo leave that output out, name the others with --output."
             raise _refusal(f"output {name!r} {cause}{hint * (len(outputs) > 1)}")
         results[name] = y.data[: len(y.data) // trial.rows]
-    return results
+    if not trial.guards:
+        return Proof(results, None)
+    return Proof(results, model.like(replace(program, graph=with_guards(graph, trial.guards))))
 
 
 def _refusal(cause: str) -> GraphFerryError:
@@ -91,16 +103,20 @@ def _one_row(model: Model, feeds: Mapping[str, Any]) -> list[Traced]:
     ]
 
 
-def _many(
-    model: Model, args: Mapping[str, Any], streamed: Collection[str], trial: Trial
-) -> list[Traced]:
-    graph, types, constants = model.program.graph, [], {}
+def _in_primitives(graph: Graph, args: Mapping[str, Any], streamed: Collection[str]) -> Graph:
+    """`graph`, for any number of rows like those of `args`."""
+    types, constants = [], {}
     for x, (name, data) in zip(graph.inputs, args.items(), strict=True):
         types.append(TensorType(x.dtype, (None, *data.shape[1:])) if name in streamed else x.type)
         if name not in streamed and isinstance(x.type, TensorType):
             # This settles the ops whose axes are inputs.
             constants[x] = constant(data)
-    graph = rewrite(graph, input_types=types, swap=constants, expands=lambda op: True)
+    return rewrite(graph, input_types=types, swap=constants, expands=lambda op: True)
+
+
+def _many(
+    graph: Graph, args: Mapping[str, Any], streamed: Collection[str], trial: Trial
+) -> list[Traced]:
     inputs = [Traced(data, Rows(0) if name in streamed else None) for name, data in args.items()]
     with np.errstate(all="ignore"):
         return _trace(graph, inputs, trial)
@@ -151,10 +167,13 @@ def _steered(node: Node, inputs: Sequence[Traced], predicate: Fact) -> list[Trac
 
 def _plain(node: Node, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
     results = run_node(node, [x.data for x in inputs])
+    step = Step(node, inputs, results, trial)
     try:
-        facts = _facts(Step(node, inputs, results, trial))
+        facts = _facts(step)
     except Unproven as cause:
         facts = [Mixed(f"{described(node)}, which {cause}")] * len(results)
+    if len(results) == 1:
+        return [Traced(results[0], facts[0], slope_of(step, facts[0]))]
     return list(map(Traced, results, facts))
 
 

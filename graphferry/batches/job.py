@@ -8,7 +8,7 @@ import os
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from graphferry import ops
 from graphferry.api.model import Model
 from graphferry.api.pickling import encoded
 from graphferry.batches.facts import Trial
-from graphferry.batches.independence import TRIAL_ROWS, row_results
+from graphferry.batches.independence import TRIAL_ROWS, Proof, prove_independent
 from graphferry.batches.inputs import Inputs, Shard, open_inputs, require_alike
 from graphferry.batches.outputs import Parts, comment_of, digest
 from graphferry.batches.work import Compute, Part, Work
@@ -70,7 +70,10 @@ def run_batches(
         if isinstance(path, str | os.PathLike) and any(old.samefile(path) for old in existing):
             raise GraphFerryError(f"the results would overwrite the input {path}")
     work = Work(model, opened.whole, batch_size)
-    examples = _examples(work, opened)
+    proofs = _proofs(work, opened)
+    examples = {shapes: proof.results for shapes, proof in proofs.items()}
+    guarded = {shapes: proof.guarded for shapes, proof in proofs.items() if proof.guarded}
+    work = replace(work, guarded=guarded)
     with _computing(work, scheduler, workers) as compute:
         job = _Job(work, examples, Parts(output, is_folder), is_folder, progress)
         return job.run(files, compute)
@@ -130,7 +133,8 @@ Examples = Mapping[Any, Mapping[str, Array]]
 """For each shape that the rows of the inputs have, the results of one such row."""
 
 
-def _examples(work: Work, inputs: Inputs) -> Examples:
+def _proofs(work: Work, inputs: Inputs) -> dict[Any, Proof]:
+    """One for each shape that the rows of the inputs have."""
     size, fixed = work.batch_size, inputs.fixed_rows
     groups: dict[Any, list[Shard]] = {}
     for shard in inputs.shards:
@@ -145,14 +149,14 @@ def _examples(work: Work, inputs: Inputs) -> Examples:
             )
         if shard.rows:
             groups.setdefault(shard.row_shapes, []).append(shard)
-    examples = {}
+    proofs = {}
     for row_shapes, shards in groups.items():
         counts = [shard.rows for shard in shards]
         sizes = {sum(counts), *counts, *(min(n, size) for n in counts), *(n % size for n in counts)}
-        trial = Trial(fixed, []) if fixed else Trial(TRIAL_ROWS, sorted(sizes - {0}))
+        trial = Trial(fixed, [], {}) if fixed else Trial(TRIAL_ROWS, sorted(sizes - {0}), {})
         feeds = shards[0].read(np.arange(trial.rows) % shards[0].rows)
-        examples[row_shapes] = row_results(work.model, {**work.whole, **feeds}, feeds, trial)
-    return examples
+        proofs[row_shapes] = prove_independent(work.model, {**work.whole, **feeds}, feeds, trial)
+    return proofs
 
 
 def _identity(work: Work) -> str:

@@ -21,6 +21,7 @@ from graphferry.batches.facts import (
     Unproven,
     described,
 )
+from graphferry.batches.numbering import guard_for
 from graphferry.graph import Op
 from graphferry.ops.rules import normalize_axes
 
@@ -236,11 +237,11 @@ def _gathered(step: Step) -> Rows | None:
 
 def _after_indexing(step: Step, indexed: Sequence[int], data: Sequence[Traced]) -> str:
     """Row numbers that only lead each row to its own data leave no mark on the result."""
-    x, indices = step.inputs[:2]
-    if not _has_rows_on(x, *indexed):
+    if not _has_rows_on(step.inputs[0], *indexed):
         return step.numbered_by
-    if not isinstance(indices.fact, Rows) or not indices.fact.numbered_by:
-        raise Unproven("picks rows of the batch by index")
+    guard = guard_for(step, indexed)
+    if step.trial.guards.setdefault(step.node, guard) != guard:
+        raise Unproven("finds the rows in other places at each step of a loop")
     return replace(step, inputs=data).numbered_by
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,8 @@ class Work:
     model: Model
     whole: Mapping[str, Any]
     batch_size: int
+    guarded: Mapping[Any, Model] = field(default_factory=dict)
+    """Forms of `model` that check their indices, by the shapes of the rows that they take."""
 
     def __call__(self, part: Part) -> Finished:
         starts = range(0, len(part.rows), self.batch_size)
@@ -46,10 +48,9 @@ class Work:
 
     def _batch(self, part: Part, chosen: slice) -> dict[str, Array]:
         rows = part.rows[chosen]
+        model = self.guarded.get(tuple(x.shape[1:] for x in part.feeds.values()), self.model)
         try:
-            results = self.model.run(
-                {**self.whole, **{n: x[chosen] for n, x in part.feeds.items()}}
-            )
+            results = model.run({**self.whole, **{n: x[chosen] for n, x in part.feeds.items()}})
             for name, (run, *rest) in part.row_shapes.items():
                 if results[name].shape != (expected := (run * len(rows), *rest)):
                     raise GraphFerryError(

@@ -33,6 +33,10 @@ def real(x):
     return ops.cast(x, "float32")
 
 
+def rare(x):
+    return ops.cast(x[:, 0, 0] > 100, "int64")
+
+
 def recurrent(x):
     def step(state, inputs):
         state = [ops.tanh(inputs[0] @ W + state[0])]
@@ -68,6 +72,13 @@ INDEPENDENT = {
     "own row by number": lambda x: ops.gather_nd(
         x, ops.stack([numbers(x), ops.argmax(x[:, :, 0], 1)], -1)
     ),
+    "own row in a flat array": lambda x: ops.gather(
+        ops.reshape(x, [-1, 6]), ops.expand_dims(numbers(x) * 4, 1) + ops.argsort(x[:, :, 0], 1)
+    ),
+    "own row, time first": lambda x: ops.gather_nd(
+        ops.transpose(x, (1, 0, 2)), ops.stack([ops.argmax(x[:, :, 0], 1), numbers(x)], -1)
+    ),
+    "own row by division": lambda x: x[ops.cast(ops.arange(0, rows(x) * 2, 1), "int32") // 2],
     "elements": lambda x: ops.gather_elements(x, ops.argsort(x, 1), 1),
     "scatter": lambda x: ops.scatter_elements(x, ops.argsort(x, 1), x * 2, 1),
     "statistics": lambda x: real(ops.ismax(x, (1, 2))) * ops.norm2(x, 1, True),
@@ -117,6 +128,7 @@ def test_an_onnx_resize_that_restates_the_batch_size(batch, tmp_path):
 
 
 ALONG, COMBINES, SIZE = "works along the batch axis", "combines or reorders", "number of rows"
+BY_INDEX = "picks rows of the batch by index"
 DEPENDENT = {
     "total": (lambda x: ops.reduce_sum(x), ALONG),
     "softmax": (lambda x: ops.softmax(x, 0), ALONG),
@@ -143,6 +155,13 @@ DEPENDENT = {
     "numbered": (lambda x: x[:, 0, 0] + real(numbers(x) > 1000), "place in its batch"),
     "picked by the data": (lambda x: x[ops.cast(x[:, 0, 0] > 1e9, "int64")], COMBINES),
     "neighbour": (lambda x: x[ops.maximum(numbers(x) - 1, 0)], COMBINES),
+    "numbers that wrap": (lambda x: x[numbers(x) % 8], BY_INDEX),
+    "clipped to the batch": (lambda x: x[ops.minimum(numbers(x) + rare(x), rows(x) - 1)], BY_INDEX),
+    "scaled by the data": (lambda x: x[numbers(x) * (1 - rare(x))], BY_INDEX),
+    "diagonal": (
+        lambda x: ops.gather_nd(x, ops.stack([numbers(x), numbers(x) // 4], -1)),
+        BY_INDEX,
+    ),
     "filtered": (lambda x: ops.nonzero(x > 0), "not known to keep the rows"),
     "time first": (lambda x: ops.transpose(x, (1, 0, 2)), "batch on axis 1"),
     "doubled": (lambda x: ops.concat(x, x), "interleaves the rows"),
@@ -158,6 +177,34 @@ def test_rows_that_do_not(name, tmp_path):
     with pytest.raises(gf.GraphFerryError, match=f"cannot be run in batches: .*{cause}"):
         gf.run_batches(traced(function), X, tmp_path / "y.npz", 5)
     assert not list(tmp_path.iterdir())
+
+
+def in_a_loop(x):
+    def step(i, y):
+        return [i + 1, y[numbers(x) - rare(x)] + 1]
+
+    return ops.while_loop(lambda i, y: i < 2, step, [0, x])[1]
+
+
+STRAYING = {
+    "gather": lambda x: x[numbers(x) - rare(x)],
+    "flat": lambda x: ops.reshape(x, [-1, 6])[numbers(x) * 4 + 3 + rare(x)],
+    "coordinates": lambda x: ops.gather_nd(x, ops.stack([numbers(x) - rare(x), rare(x)], -1)),
+    "elements": lambda x: ops.gather_elements(x[:, 0, 0], numbers(x) - rare(x), 0),
+    "scatter": lambda x: ops.scatter_nd(x, ops.expand_dims(numbers(x) - rare(x), 1), x * 2),
+    "loop": in_a_loop,
+}
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+@pytest.mark.parametrize("name", STRAYING)
+def test_an_index_that_strays_only_on_later_data(name, batch_size, tmp_path):
+    model, x = traced(STRAYING[name]), X.copy()
+    assert_as_single_run(model, x, tmp_path, batch_size)
+    x[5, 0, 0] = 1000
+    with pytest.raises(gf.GraphFerryError, match=r"rows 5 to .* an index reaches another row"):
+        gf.run_batches(model, x, tmp_path / "z.npz", batch_size)
+    assert not (tmp_path / "z.npz").exists()
 
 
 def test_state_is_refused(tmp_path):
