@@ -56,7 +56,7 @@ def assert_agrees(runner, model, feeds, folder):
     interpreter = Runner(model.program.graph)
     for feed, results in zip(feeds, RUNNERS[runner](model, feeds, folder), strict=True):
         for got, want in zip(results, interpreter(*feed.values()), strict=True):
-            noise = {"float32": 1e-4, "float64": 1e-10}.get(want.dtype.name, 0)
+            noise = {"float16": 2e-2, "float32": 1e-4, "float64": 1e-10}.get(want.dtype.name, 0)
             scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1)
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             np.testing.assert_allclose(got.astype(float), want.astype(float), 0, noise * scale)
