@@ -1,4 +1,4 @@
-"""Barriers, which keep a runtime's optimiser from regrouping arithmetic whose rounding matters."""
+"""Barriers, which keep a runtime's optimiser from joining nodes where that changes the result."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from collections.abc import Callable
 from graphferry import ops
 from graphferry.graph import Graph, Node, Primitive, Value, rewrite
 from graphferry.graph.dtypes import is_float
-from graphferry.passes.rounding import Rounding, is_trained_layer, rounds_by_offset
+from graphferry.passes.rounding import PRODUCTS, Rounding, is_trained_layer, rounds_by_offset
+
+CONTRACTIONS = (*PRODUCTS, ops.einsum)
+Pairs = Callable[[Node, Node], bool]
+"""A test of a producer and one of its readers."""
 
 barrier = Primitive(
     name="barrier",
@@ -21,35 +25,36 @@ barrier = Primitive(
 
 def insert_barriers(
     graph: Graph,
-    regroups: Callable[[Node, Node], bool],
+    regroups: Pairs,
+    miscompiles: Pairs,
     remake: Callable[[Node, list[Value]], Value | None] = lambda node, inputs: None,
 ) -> Graph:
-    """`graph`, with a barrier wherever rounding matters and `regroups(producer, reader)`.
+    """`graph`, with barriers between the nodes that an optimiser must not join.
 
+    Those are the pairs that it `miscompiles` and, where rounding matters, those that it `regroups`.
     `remake` may give another form of a node whose rounding matters.
     """
     rounding = Rounding(graph)
 
     def needs_barrier(x: Value, reader: Node) -> bool:
-        producer = _producer(x)
-        if producer is None or not regroups(producer, reader) or not is_float(x.dtype):
+        if (producer := _producer(x)) is None:
+            return False
+        if miscompiles(producer, reader):
+            return True
+        if rounding.may_change(reader) or not regroups(producer, reader) or not is_float(x.dtype):
             return False
         # A bias is just one more term of a sum that has no fixed order.
         is_bias = reader.op is ops.add and not rounds_by_offset(reader)
         return not (is_bias and is_trained_layer(producer))
 
     def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if rounding.may_change(node):
-            return None
         pairs = zip(node.inputs, inputs, strict=True)
         guarded = [barrier(new) if needs_barrier(old, node) else new for old, new in pairs]
-        if (other := remake(node, guarded)) is not None or guarded == inputs:
-            return other
-        result: Value = node.op(*guarded, **node.attrs)
+        result = None if rounding.may_change(node) else remake(node, guarded)
+        if result is None and guarded != inputs:
+            result = node.op(*guarded, **node.attrs)
         return result
 
-    if all(map(rounding.may_change, graph.walk())):
-        return graph
     return rewrite(graph, rule, folds_weights=True)
 
 

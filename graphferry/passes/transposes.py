@@ -21,6 +21,7 @@ from graphferry.graph import (
     rewrite,
 )
 from graphferry.ops.rules import normalize_axes
+from graphferry.ops.slices import slice_axes
 
 Perm = Sequence[int]
 
@@ -153,7 +154,8 @@ def _past_first_input(
     if op is ops.shape_of:
         return ops.gather(ops.shape_of(x), perm)
     if op in _REDUCTIONS:
-        attrs["axes"] = [perm[axis] for axis in normalize_axes(attrs["axes"], len(perm))]
+        axes = normalize_axes(slice_axes(transposed, attrs["axes"]), len(perm))
+        attrs["axes"] = [perm[axis] for axis in axes]
         if not attrs["keepdims"]:
             kept = [axis for axis in perm if axis not in attrs["axes"]]
             perm = [sorted(kept).index(axis) for axis in kept]

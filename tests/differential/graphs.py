@@ -36,7 +36,10 @@ class Example(NamedTuple):
 
 def random_example(seed):
     rng = np.random.default_rng(seed)
-    rank, dtype = rng.choice([2, 3, 4, 4, 4, 5]), rng.choice(["float32"] * 8 + ["float64", "float16"])
+    rank, dtype = (
+        rng.choice([2, 3, 4, 4, 4, 5]),
+        rng.choice(["float32"] * 8 + ["float64", "float16"]),
+    )
     shape = [
         rng.integers(1, 4) * (30 if rank < 4 else 1),
         *rng.integers(3, 7, rank - 2),

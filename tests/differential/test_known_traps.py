@@ -35,6 +35,12 @@ def in_float16(x):
     return ops.cast(y * np.float16(0.1) + np.float16(1536) + np.float16(-1536), "int32")
 
 
+def fourth_moment_norm(x):
+    centred = x - ops.reduce_mean(x, [3], keepdims=True)
+    spread = ops.sqrt(ops.reduce_mean(centred**4, [3], keepdims=True) + 0.1)
+    return centred / spread * floats(2) + floats(2)
+
+
 TRAPS = {
     "box filter": (lambda x: ops.cast(box(x, 3) / 9, "uint8"), PIXELS),
     "erosion": (lambda x: ops.equal(box(x, 7) / 49, 1), ONES),
@@ -78,6 +84,25 @@ TRAPS = {
     "zeros around a max pool": (
         lambda x: ops.max_pool(ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], 0), [2, 2]),
         -abs(IMAGE),
+    ),
+    "a term that stretches a scaled product": (
+        lambda x: x[:1] @ ops.matrix_transpose(x[:1]) * 0.5 + x[:, :1, :, :1],
+        IMAGE,
+    ),
+    "a bias of a higher rank": (lambda x: x @ floats(16, 3) + floats(1, 1, 3), ROWS),
+    "maximum of roots": (lambda x: ops.reduce_max(ops.sqrt(x), -1), IMAGE),
+    "logarithm of a softmax": (lambda x: ops.log(ops.softmax(x)), np.float32([[0, 1, -300]])),
+    "nearly a layer norm": (fourth_moment_norm, IMAGE),
+    "integer reciprocal": (lambda x: 1 / x * (x * 3), ints(8, low=1)),
+    "factors that would overflow": (lambda x: x * 1e30 * 1e30 * 1e-20, IMAGE * 1e-35),
+    "a divisor without a reciprocal": (lambda x: x / 3e38, IMAGE * 1e38),
+    "scaled einsum": (
+        lambda x: ops.floor(ops.einsum(x, WHOLE_WEIGHTS, equation="ab,bc->ac") / 41 * 41),
+        ROWS,
+    ),
+    "ND4J's every axis": (
+        lambda x: ops.count_nonzero(ops.transpose(x, [0, 3, 1, 2]), 2**31 - 1),
+        IMAGE,
     ),
     "empty batch": (
         lambda x: ops.reduce_mean(ops.relu(biased(x)), (1, 2)) @ floats(3, 4),

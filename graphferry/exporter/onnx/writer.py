@@ -15,8 +15,8 @@ from graphferry.exporter.onnx import fusion
 from graphferry.exporter.onnx.complex_numbers import split_complex
 from graphferry.exporter.onnx.interface import check_ends, fill_model, is_passable, with_input_ranks
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
+from graphferry.exporter.onnx.optimiser import guard_against_optimiser
 from graphferry.exporter.onnx.recurrent_loops import fuse_recurrent_loops
-from graphferry.exporter.onnx.rounding import guard_rounding
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import OPSETS, ir_version, lowest_opset_for, targeting, to_onnx
 from graphferry.exporter.options import Written
@@ -84,7 +84,8 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = round_later(simplify(graph, keep))
     graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
     checking = {n.source for n in program.graph.walk() if n.op is ops.while_op and n.has_effect}
-    graph = fusion.fuse_layers(guard_rounding(fuse_recurrent_loops(graph, spared=checking)))
+    graph = fuse_recurrent_loops(graph, spared=checking)
+    graph = fusion.fuse_layers(guard_against_optimiser(graph))
     version = opset or OPSETS[0]
     while True:
         with targeting(version) as wanted:

@@ -146,21 +146,33 @@ def _is_bias(bias: Value, x: Value) -> bool:
     return 0 < bias.ndim <= x.ndim and bias.known.size == bias.dims[-1] == x.shape[-1]
 
 
+def _fuses_wrongly(x: Value, term: Value) -> bool:
+    """Grappler moves `term` into the kernel that makes `x`, which does not broadcast its result."""
+    if made_by(x, "BiasAdd"):
+        return term.is_constant or term.shape != x.shape
+    factors = product.inputs if (product := made_by(x, "Mul", "RealDiv")) else ()
+    if not (made_by(x, *_TAKE_A_BIAS) or any(made_by(y, "BatchMatMulV2") for y in factors)):
+        return False
+    if x.rank is None or term.rank is None or term.rank > x.rank:
+        return True
+    pairs = zip(x.dims[::-1], term.dims[::-1], strict=False)
+    return any(size in (1, None) and other != 1 for size, other in pairs)
+
+
 @exports(ops.add)
 def add(a: Value, b: Value) -> Value:
     for x, bias in ((a, b), (b, a)):
         if _is_bias(bias, x):
             return node("BiasAdd", x, ops.flatten(bias))
-    # Grappler moves the other term into a BiasAdd, whose kernel does not broadcast.
-    a, b = (
-        barrier(x) if made_by(x, "BiasAdd") and (other.is_constant or other.shape != x.shape) else x
-        for x, other in ((a, b), (b, a))
-    )
+    a, b = (barrier(x) if _fuses_wrongly(x, other) else x for x, other in ((a, b), (b, a)))
     return broadcasting("Add" if a.dtype == STRING else "AddV2", a, b)
 
 
 @exports(ops.divide)
 def divide(a: Value, b: Value) -> Value:
+    if a.dtype == FLOAT32 and b.is_constant and b.known.all() and (abs(b.known) > 2.0**126).any():
+        # Grappler would multiply by the reciprocal, which is flushed to zero.
+        return broadcasting("DivNoNan", a, b)
     return broadcasting("TruncateDiv" if is_integer(a.dtype) else "RealDiv", a, b)
 
 

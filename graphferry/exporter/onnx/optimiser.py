@@ -1,0 +1,45 @@
+"""Keeping onnxruntime's optimiser, and our own fusions, from changing results."""
+
+from __future__ import annotations
+
+from graphferry import ops
+from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers
+from graphferry.graph import Graph, Node
+from graphferry.graph.dtypes import is_integer
+from graphferry.passes.rounding import ARITHMETIC
+
+_SCALING = (ops.multiply, ops.divide)
+
+
+def guard_against_optimiser(graph: Graph) -> Graph:
+    return insert_barriers(graph, _regroups, _miscompiles)
+
+
+def _miscompiles(producer: Node, reader: Node) -> bool:
+    if producer.op is ops.pow and reader.op is ops.reduce_mean:
+        # It takes the mean of any power for the variance of a layer normalisation.
+        exponent = producer.inputs[1]
+        return not (exponent.is_constant and (exponent.known == 2).all())
+    # `1 / x * y` becomes `y / x` even for integers.
+    is_scaled_quotient = producer.op is ops.divide and reader.op is ops.multiply
+    numerator = producer.inputs[0] if is_scaled_quotient else None
+    return numerator is not None and numerator.is_constant and is_integer(numerator.dtype)
+
+
+def _regroups(producer: Node, reader: Node) -> bool:
+    if reader.op in (ops.matmul, ops.einsum):
+        # A scale on an operand becomes one on the product.
+        return producer.op in _SCALING and any(x.is_constant for x in producer.inputs)
+    if reader.op not in ARITHMETIC:
+        return False
+    if producer.op is ops.add:
+        # Once its bias is inside a layer, what follows is folded into the layer too.
+        return any(x.node is not None and x.node.op in CONTRACTIONS for x in producer.inputs)
+    if producer.op is ops.divide:
+        # `1 / x * y` becomes `y / x`.
+        return reader.op is ops.multiply and producer.inputs[0].is_constant
+    if producer.op is ops.multiply:
+        # A scale and an offset for each channel become a BatchNormalization.
+        scale = producer.inputs[1]
+        return reader.op is ops.add and scale.is_constant and scale.known.size > 1
+    return producer.op in CONTRACTIONS
