@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from graphferry import ops
 from graphferry.graph import TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import Array
 from graphferry.ops.elementwise import unary
-from graphferry.ops.rules import floats, normalize_axis, require, sample
+from graphferry.ops.rules import Sample, floats, ints, normalize_axis, require, sample
 
 sigmoid = unary("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: g * y * (1 - y))
 softplus = unary("softplus", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x), "f")
@@ -60,44 +61,57 @@ def log_softmax(x: Array, /, axis: int = -1) -> Array:
     return shifted - np.log1p(others + (is_peak.sum(axis, x.dtype, keepdims=True) - 1))
 
 
-@composite("relu", grad=lambda g, y, x: ops.select(x > 0, g, 0))
+def _samples(**attrs: float) -> Callable[[], list[Sample]]:
+    """A call with the default attributes, and one with `attrs`."""
+    return lambda: [sample(floats(2, 3)), sample(floats(3, 4), **attrs)]
+
+
+@composite(
+    "relu",
+    grad=lambda g, y, x: ops.select(x > 0, g, 0),
+    samples=lambda: [sample(floats(2, 3)), sample(ints(4))],
+)
 def relu(x: Value, /) -> Value:
     return ops.maximum(x, 0)
 
 
-@composite("relu6", grad=lambda g, y, x: ops.select((x > 0) & (x < 6), g, 0))
+@composite(
+    "relu6",
+    grad=lambda g, y, x: ops.select((x > 0) & (x < 6), g, 0),
+    samples=lambda: [sample(floats(3, 4, high=9)), sample(ints(6, high=10))],
+)
 def relu6(x: Value, /) -> Value:
     return ops.clip(x, 0, 6)
 
 
-@composite("leakyrelu")
+@composite("leakyrelu", samples=_samples(alpha=1.5))
 def leaky_relu(x: Value, /, alpha: float = 0.01) -> Value:
     return ops.select(x > 0, x, x * alpha)
 
 
-@composite("elu")
+@composite("elu", samples=_samples(alpha=0.5))
 def elu(x: Value, /, alpha: float = 1.0) -> Value:
     # The minimum keeps the unused side finite, and with it the gradient.
     return ops.select(x > 0, x, alpha * ops.expm1(ops.minimum(x, 0)))
 
 
-@composite("selu")
+@composite("selu", samples=_samples(alpha=0.5, scale=2.0))
 def selu(
     x: Value, /, alpha: float = 1.6732632423543772, scale: float = 1.0507009873554805
 ) -> Value:
     return scale * elu(x, alpha)
 
 
-@composite("softsign")
+@composite("softsign", samples=lambda: [sample(floats(2, 3))])
 def softsign(x: Value, /) -> Value:
     return x / (1 + abs(x))
 
 
-@composite("hard_sigmoid")
+@composite("hard_sigmoid", samples=_samples(alpha=0.75, beta=0.25))
 def hard_sigmoid(x: Value, /, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return ops.cast(ops.clip(ops.widened(x) * alpha + beta, 0, 1), x.dtype)
 
 
-@composite("thresholded_relu")
+@composite("thresholded_relu", samples=_samples(alpha=-0.5))
 def thresholded_relu(x: Value, /, alpha: float = 1.0) -> Value:
     return ops.select(x > alpha, x, 0)

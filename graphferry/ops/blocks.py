@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.graph import Value, composite
 from graphferry.graph.dtypes import INT64
+from graphferry.ops.rules import Sample, floats, ints, sample
 
 
 def _block_count(block: Value) -> int:
@@ -25,7 +26,13 @@ def _regrouped(
     return ops.reshape(x, ops.concat(ops.integers(joined), rest))
 
 
-@composite("space_to_batch_nd")
+@composite(
+    "space_to_batch_nd",
+    samples=lambda: [
+        sample(floats(1, 3, 4, 2), [2, 3], [[1, 0], [1, 1]]),
+        sample(ints(2, 4), [2], [[0, 0]]),
+    ],
+)
 def space_to_batch(x: Value, block: Value, widths: Value, /) -> Value:
     """Pad the axes after the first by `widths`, and deal their elements out into the batch."""
     count, block = _block_count(block), ops.cast(block, INT64)
@@ -36,7 +43,13 @@ def space_to_batch(x: Value, block: Value, widths: Value, /) -> Value:
     return _regrouped(x, split, order, [batch * ops.reduce_prod(block), *sizes], count + 1)
 
 
-@composite("batch_to_space_nd")
+@composite(
+    "batch_to_space_nd",
+    samples=lambda: [
+        sample(floats(6, 2, 2, 2), [2, 3], [[1, 0], [1, 1]]),
+        sample(ints(4, 2), [2], [[0, 0]]),
+    ],
+)
 def batch_to_space(x: Value, block: Value, crops: Value, /) -> Value:
     """The inverse of `space_to_batch`."""
     count, block = _block_count(block), ops.cast(block, INT64)
@@ -49,7 +62,11 @@ def batch_to_space(x: Value, block: Value, crops: Value, /) -> Value:
     return ops.pad(x, _spatial_widths(x, -crops, count), ops.zero(x.dtype))
 
 
-@composite("space_to_depth")
+def _depth_samples(*shape: int) -> list[Sample]:
+    return [sample(floats(*shape), size=2, channels_outermost=outer) for outer in (False, True)]
+
+
+@composite("space_to_depth", samples=lambda: _depth_samples(1, 4, 2, 3))
 def space_to_depth(x: Value, /, size: int, channels_outermost: bool = False) -> Value:
     """Fold each `size` by `size` block of a channels-last image into the channels.
 
@@ -61,7 +78,7 @@ def space_to_depth(x: Value, /, size: int, channels_outermost: bool = False) -> 
     return ops.reshape(x, [batch, height // size, width // size, channels * size * size])
 
 
-@composite("depth_to_space")
+@composite("depth_to_space", samples=lambda: _depth_samples(1, 2, 1, 8))
 def depth_to_space(x: Value, /, size: int, channels_outermost: bool = False) -> Value:
     """The inverse of `space_to_depth`."""
     batch, height, width, depth = ops.shape_of(ops.ensure_rank(x, 4))

@@ -8,6 +8,7 @@ from graphferry import ops
 from graphferry.graph import Value, composite
 from graphferry.graph.dtypes import Array, DType, is_complex, real_dtype
 from graphferry.ops.elementwise import binary, unary
+from graphferry.ops.rules import Sample, complexes, floats, sample
 
 
 def _complex_dtype(part: DType) -> DType:
@@ -34,16 +35,20 @@ imag = unary("imag", np.imag, _imag_grad, "c", result=real_dtype)
 complex_from_parts = binary("complex", _from_parts, _from_parts_grad, "f", result=_complex_dtype)
 
 
-@composite("real")
+def _samples() -> list[Sample]:
+    return [sample(complexes(2, 3)), sample(floats(3))]
+
+
+@composite("real", samples=_samples)
 def real(x: Value, /) -> Value:
     return ops.cast(x, real_dtype(x.dtype))
 
 
-@composite("conj")
+@composite("conj", samples=_samples)
 def conj(x: Value, /) -> Value:
     return complex_from_parts(real(x), -imag(x)) if is_complex(x.dtype) else x
 
 
-@composite("angle")
+@composite("angle", samples=_samples)
 def angle(x: Value, /) -> Value:
     return ops.atan2(imag(x) if is_complex(x.dtype) else 0, real(x))

@@ -24,7 +24,7 @@ from graphferry.graph.dtypes import (
     zeros,
 )
 from graphferry.graph.types import broadcast_shapes
-from graphferry.ops.rules import DISCRETE, bools, floats, ints, require, sample
+from graphferry.ops.rules import DISCRETE, bools, complexes, floats, ints, require, sample
 
 
 def unary(
@@ -269,33 +269,54 @@ def select(condition: Array, a: Array, b: Array, /) -> Array:
     return np.where(condition, a, b)
 
 
-@composite("square")
+@composite("square", samples=lambda: [sample(floats(2, 3)), sample(ints(3))])
 def square(x: Value, /) -> Value:
     return x * x
 
 
-@composite("reciprocal")
+@composite("reciprocal", samples=lambda: [sample(floats(2, 3))])
 def reciprocal(x: Value, /) -> Value:
     return 1 / x
 
 
-@composite("rsqrt")
+@composite("rsqrt", samples=lambda: [sample(floats(2, 3, low=0.1))])
 def rsqrt(x: Value, /) -> Value:
     return 1 / sqrt(x)
 
 
-@composite("squaredsubtract", same="all")
+@composite(
+    "squaredsubtract",
+    same="all",
+    samples=lambda: [
+        sample(floats(2, 3), floats(3)),
+        sample(ints(2, 1), ints(3)),
+        sample(complexes(3), complexes(2, 1)),
+    ],
+)
 def squared_difference(a: Value, b: Value, /) -> Value:
     """The squared magnitude of `a - b`."""
     return cast(square(abs(a - b)), a.dtype) if is_complex(a.dtype) else square(a - b)
 
 
-@composite("isfinite", kind=Kind.TRANSFORM_BOOL, number=3)
+@composite(
+    "isfinite",
+    kind=Kind.TRANSFORM_BOOL,
+    number=3,
+    samples=lambda: [sample(np.array([0, -1.5, np.inf, -np.inf, np.nan]))],
+)
 def is_finite(x: Value, /) -> Value:
     return ~(is_inf(x) | is_nan(x))
 
 
-@composite("clipbyvalue", same="all")
+@composite(
+    "clipbyvalue",
+    same="all",
+    samples=lambda: [
+        sample(floats(2, 3), -1, 1),
+        sample(floats(2, 3), floats(3), floats(2, 1)),
+        sample(ints(4), -2, 3),
+    ],
+)
 def clip(x: Value, low: Value, high: Value, /) -> Value:
     """Where `low` exceeds `high`, the result is `high`."""
     return minimum(maximum(x, low), high)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.graph import Value, composite
-from graphferry.graph.dtypes import FLOAT32, INT64
+from graphferry.graph.dtypes import FLOAT32, INT64, Array
+from graphferry.ops.rules import floats, sample
 
 
 def _three_channels(x: Value) -> tuple[Value, ...]:
@@ -31,7 +34,11 @@ def _pure_color(hue: Value) -> Value:
     return ops.clip(ops.concat(*ramps, axis=-1), 0, 1)
 
 
-@composite("rgb_to_hsv")
+def _image() -> Array:
+    return floats(2, 3, 2, 3, low=0, high=1)
+
+
+@composite("rgb_to_hsv", samples=lambda: [sample(_image())])
 def rgb_to_hsv(x: Value, /) -> Value:
     """Hue is a fraction of a turn."""
     hue, low, high = _hue_and_extremes(x)
@@ -39,25 +46,25 @@ def rgb_to_hsv(x: Value, /) -> Value:
     return ops.concat(hue, saturation, high, axis=-1)
 
 
-@composite("hsv_to_rgb")
+@composite("hsv_to_rgb", samples=lambda: [sample(_image())])
 def hsv_to_rgb(x: Value, /) -> Value:
     hue, saturation, value = _three_channels(x)
     return (1 - saturation + saturation * _pure_color(hue)) * value
 
 
-@composite("adjust_hue", same="all")
+@composite("adjust_hue", same="all", samples=lambda: [sample(_image(), np.array(-0.3))])
 def adjust_hue(x: Value, turns: Value, /) -> Value:
     hue, low, high = _hue_and_extremes(x)
     return low + (high - low) * _pure_color((hue + turns) % 1)
 
 
-@composite("adjust_saturation", same="all")
+@composite("adjust_saturation", same="all", samples=lambda: [sample(_image(), np.array(1.4))])
 def adjust_saturation(x: Value, factor: Value, /) -> Value:
     hue, saturation, value = _three_channels(rgb_to_hsv(x))
     return hsv_to_rgb(ops.concat(hue, ops.clip(saturation * factor, 0, 1), value, axis=-1))
 
 
-@composite("adjust_contrast", same="all")
+@composite("adjust_contrast", same="all", samples=lambda: [sample(_image(), np.array(1.4))])
 def adjust_contrast(x: Value, factor: Value, /) -> Value:
     """Scale each channel's distance from its mean over the image."""
     mean = ops.reduce_mean(x, (-3, -2), keepdims=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphferry import ops
 from graphferry.graph import Value, composite
-from graphferry.ops.rules import Axes
+from graphferry.ops.rules import Axes, floats, sample
 
 
 def _in_precision_of(x: Value, *others: Value) -> list[Value]:
@@ -12,7 +12,14 @@ def _in_precision_of(x: Value, *others: Value) -> list[Value]:
     return [wide, *(ops.cast(value, wide.dtype) for value in others)]
 
 
-@composite("moments")
+@composite(
+    "moments",
+    samples=lambda: [
+        sample(floats(2, 3, 2), axes=(0, -1)),
+        sample(floats(2, 3), axes=1, keepdims=True),
+        sample(floats(2, 3)),
+    ],
+)
 def moments(x: Value, /, axes: Axes = None, keepdims: bool = False) -> tuple[Value, Value]:
     """The mean, and the variance without Bessel's correction."""
     wide = ops.widened(x)
@@ -22,7 +29,15 @@ def moments(x: Value, /, axes: Axes = None, keepdims: bool = False) -> tuple[Val
     return ops.cast(mean, x.dtype), ops.cast(variance, x.dtype)
 
 
-@composite("batchnorm")
+@composite(
+    "batchnorm",
+    samples=lambda: [
+        sample(
+            floats(2, 2, 3), floats(3), floats(3, low=0.1), floats(3, seed=1), floats(3, seed=2)
+        ),
+        sample(floats(2, 3), floats(2, 1), floats(2, 1, low=0.1), floats(), floats(3), epsilon=0.1),
+    ],
+)
 def batch_norm(
     x: Value, mean: Value, variance: Value, scale: Value, offset: Value, /, epsilon: float = 1e-5
 ) -> Value:
@@ -31,7 +46,14 @@ def batch_norm(
     return ops.cast((wide - mean) * (scale * ops.rsqrt(variance + epsilon)) + offset, x.dtype)
 
 
-@composite("layer_norm")
+@composite(
+    "layer_norm",
+    samples=lambda: [
+        sample(floats(2, 4), floats(4), floats(4, seed=1)),
+        sample(floats(2, 2, 3), floats(2, 3), floats(3), axes=(1, 2), epsilon=0.1),
+        sample(floats(3, 2), floats(2), floats(3, 1), axes=0),
+    ],
+)
 def layer_norm(
     x: Value, scale: Value, offset: Value, /, axes: Axes = -1, epsilon: float = 1e-5
 ) -> Value:
@@ -42,7 +64,13 @@ def layer_norm(
     return ops.cast(centred * ops.rsqrt(variance + epsilon) * scale + offset, x.dtype)
 
 
-@composite("rms_norm")
+@composite(
+    "rms_norm",
+    samples=lambda: [
+        sample(floats(2, 4), floats(4)),
+        sample(floats(3, 2, 2), floats(2), axes=(0, 2), epsilon=0.1),
+    ],
+)
 def rms_norm(x: Value, scale: Value, /, axes: Axes = -1, epsilon: float = 1e-5) -> Value:
     """Normalise by the root of the mean square over `axes`."""
     wide, scale = _in_precision_of(x, scale)
@@ -50,7 +78,13 @@ def rms_norm(x: Value, scale: Value, /, axes: Axes = -1, epsilon: float = 1e-5) 
     return ops.cast(wide * ops.rsqrt(power + epsilon) * scale, x.dtype)
 
 
-@composite("lrn")
+@composite(
+    "lrn",
+    samples=lambda: [
+        sample(floats(1, 2, 2, 5), size=3),
+        sample(floats(2, 5), size=4, bias=2.0, alpha=0.3, beta=0.75),
+    ],
+)
 def lrn(x: Value, /, size: int, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5) -> Value:
     """`x / (bias + alpha * s) ** beta`, where `s` sums the squares of `size` nearby channels.
 

@@ -110,7 +110,7 @@ def max_pool(
     return np.fmax(_pool(np.fmax, x, sweeps, floor), floor)
 
 
-@composite("max_pool_argmax")
+@composite("max_pool_argmax", samples=_pool_samples)
 def max_pool_argmax(
     x: Value,
     /,

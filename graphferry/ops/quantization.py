@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, Value, composite
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, finite_range
+from graphferry.ops.rules import floats, sample
 
 
 def rounded(x: Value, rounding: str) -> Value:
@@ -59,7 +62,22 @@ def _fake_quantize_grad(
     )
 
 
-@composite("fake_quantize", same="all", grad=_fake_quantize_grad)
+@composite(
+    "fake_quantize",
+    same="all",
+    grad=_fake_quantize_grad,
+    samples=lambda: [
+        sample(floats(3, 4), -1.1, 1.3),
+        sample(
+            floats(4, 2),
+            np.array([-1.0, 0.2]),
+            np.array([0.7, 1.5]),
+            bits=4,
+            narrow=True,
+            by_reciprocal=True,
+        ),
+    ],
+)
 def fake_quantize(
     x: Value,
     low: Value,
@@ -90,7 +108,15 @@ def _round_to_grid_grad(
     return inside, *[NoGradient("the range of a rounding grid is not trainable")] * 4
 
 
-@composite("round_to_grid", same="all", grad=_round_to_grid_grad)
+@composite(
+    "round_to_grid",
+    same="all",
+    grad=_round_to_grid_grad,
+    samples=lambda: [
+        sample(floats(3, 4), -1, 1.5, 4, 0.25),
+        sample(floats(3, 4), -1, 1.5, 4, 0.25, rounding="half_up", clips_gradient=False),
+    ],
+)
 def round_to_grid(
     x: Value,
     low: Value,

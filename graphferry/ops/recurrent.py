@@ -27,12 +27,12 @@ _LSTM_ACTIVATIONS = ("sigmoid", "tanh", "tanh")
 _GRU_ACTIVATIONS = ("sigmoid", "tanh")
 
 
-@composite("affine")
+@composite("affine", samples=lambda: [sample(floats(2, 3), alpha=0.5, beta=-1.5)])
 def affine(x: Value, /, alpha: float = 1.0, beta: float = 0.0) -> Value:
     return alpha * x + beta
 
 
-@composite("scaled_tanh")
+@composite("scaled_tanh", samples=lambda: [sample(floats(2, 3), alpha=0.5, beta=-1.5)])
 def scaled_tanh(x: Value, /, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return alpha * ops.tanh(beta * x)
 

@@ -185,7 +185,16 @@ def reduced_count(x: Value, axes: Axes) -> Value:
     return reduce_prod(ops.gather(ops.shape_of(x), axes))
 
 
-@composite("reduce_mean")
+@composite(
+    "reduce_mean",
+    samples=lambda: [
+        sample(floats(2, 3, 4), axes=(0, -1)),
+        sample(floats(2, 3), axes=1, keepdims=True),
+        sample(floats(2, 3)),
+        sample(floats(2, 0), axes=1),
+        sample(ints(3, 4), axes=0),
+    ],
+)
 def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
     """An integer mean rounds toward zero. The mean of nothing is NaN, or 0 for integers."""
     count = reduced_count(x, axes)

@@ -210,7 +210,13 @@ def _crop_positions(start: Value, stop: Value, size: Value, count: Value) -> tup
     return positions, (positions >= 0) & (positions <= last)
 
 
-@composite("crop_and_resize")
+@composite(
+    "crop_and_resize",
+    samples=lambda: [
+        sample(floats(2, 4, 5, 2), floats(3, 4, low=-0.2, high=1.2), [1, 0, 1], [3, 2], **attrs)
+        for attrs in ({}, {"method": "nearest", "fill": 7.0})
+    ],
+)
 def crop_and_resize(
     images: Value,
     boxes: Value,

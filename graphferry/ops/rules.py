@@ -66,6 +66,10 @@ def floats(*shape: int, low: float = -2.0, high: float = 2.0, seed: int = 0) -> 
     return np.asarray(np.random.default_rng([seed, *shape]).uniform(low, high, shape))
 
 
+def complexes(*shape: int) -> Array:
+    return floats(*shape) + 1j * floats(*shape, seed=1)
+
+
 def ints(*shape: int, low: int = -5, high: int = 5, seed: int = 0) -> Array:
     """Repeatable int32 values from `low` up to, and excluding, `high`."""
     return np.asarray(np.random.default_rng([seed, *shape]).integers(low, high, shape, np.int32))

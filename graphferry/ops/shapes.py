@@ -404,6 +404,6 @@ def ensure_rank(x: Value, rank: int) -> Value:
     return ensure_shape(x, (None,) * rank)
 
 
-@composite("identity", grad=lambda g, y, x: g)
+@composite("identity", grad=lambda g, y, x: g, samples=lambda: [sample(floats(2, 3))])
 def identity(x: Value, /) -> Value:
     return x
