@@ -17,11 +17,34 @@ from graphferry.importer.ferry import FerrySource
 from graphferry.importer.request import Request
 from graphferry.ops.rules import DISCRETE
 from graphferry.passes.control_gradients import RECORDERS
+from tests.refusals import NEEDS_RANK, refused
 
 OURS = [op for op in OPS.values() if op.function.__module__.startswith("graphferry.")]
 PRIMITIVES = [op for op in OURS if isinstance(op, Primitive)]
 SAMPLED = [op for op in OURS if op.samples]
 WITH_RULES = [op for op in SAMPLED if not isinstance(op.grad, NoGradient)]
+
+NEED_RANKS = {
+    "einsum": lambda sample, constant_literals: "..." in sample.attrs["equation"],
+    "irfft": lambda sample, constant_literals: True,
+    "onehot": lambda sample, constant_literals: not constant_literals,
+    "resize": lambda sample, constant_literals: sample.attrs["method"] == "linear",
+    "reverse_sequence": lambda sample, constant_literals: True,
+}
+"""The calls that are refused where the ranks of their inputs are unknown."""
+NEED_BLOCK_COUNT = ("space_to_batch_nd", "batch_to_space_nd")
+"""These are refused where the length of the block is unknown, since it is their number of axes."""
+NO_FLOAT16 = {"rfft": "expected float32 or float64 input, got float16"}
+NO_GRADIENT = {
+    **dict.fromkeys(
+        [("betainc", "x0"), ("betainc", "x1"), ("igamma", "x0"), ("igammac", "x0"), ("zeta", "x0")],
+        "its derivative in a parameter has no closed form",
+    ),
+    ("polygamma", "x0"): "its order is a whole number",
+}
+"""By op and input, where a rule gives that input a reason in place of a gradient."""
+STRAIGHT_THROUGH = (ops.fake_quantize, ops.round_to_grid)
+"""Their gradient ignores their rounding, so finite differences cannot check it."""
 
 
 def each(chosen):
@@ -131,10 +154,21 @@ def assert_types_hold(program, data):
     return results
 
 
-@each(PRIMITIVES)
-def test_declares_samples_and_a_gradient_or_a_reason(op):
+@each(OURS)
+def test_declares_samples(op):
     assert op.samples and op.samples()
+
+
+@each(PRIMITIVES)
+def test_declares_a_gradient_or_a_reason(op):
     assert op in RECORDERS or callable(op.grad) or op.grad.reason
+
+
+def refusal_of_open_shapes(op, sample, blur, constant_literals):
+    if op.name in NEED_BLOCK_COUNT and blur is not exact and not constant_literals:
+        return "block"
+    needs_rank = op.name in NEED_RANKS and NEED_RANKS[op.name](sample, constant_literals)
+    return NEEDS_RANK if needs_rank and blur is without_rank else None
 
 
 @each(SAMPLED)
@@ -145,13 +179,12 @@ def test_results_have_the_inferred_types(op, blur):
         before = copy.deepcopy([x.data for x in inputs])
         expected = run(*program_of(op, inputs, sample.attrs))
         for constant_literals in (False, True):
-            try:
-                program, data = program_of(op, inputs, sample.attrs, blur, constant_literals)
-            except gf.GraphFerryError as error:
-                if blur is without_rank and "needs the rank" in str(error):
-                    continue
-                raise
-            np.testing.assert_equal(assert_types_hold(program, data), expected)
+            call = op, inputs, sample.attrs, blur, constant_literals
+            if reason := refusal_of_open_shapes(op, sample, blur, constant_literals):
+                with refused(reason):
+                    program_of(*call)
+            else:
+                np.testing.assert_equal(assert_types_hold(*program_of(*call)), expected)
         np.testing.assert_equal([x.data for x in inputs], before)
 
 
@@ -160,13 +193,11 @@ def test_results_have_the_inferred_types(op, blur):
 def test_narrower_floats_keep_their_inferred_types(op, dtype):
     for sample in op.samples():
         inputs = [narrowed(x, dtype) for x in inputs_of(op, sample)]
-        try:
-            program, data = program_of(op, inputs, sample.attrs, constant_literals=True)
-        except gf.GraphFerryError as error:
-            # An op may refuse half precision when it is called, but not fail when it runs.
-            assert dtype == "float16" and "float16" in str(error)
+        if dtype == "float16" and op.name in NO_FLOAT16:
+            with refused(NO_FLOAT16[op.name]):
+                program_of(op, inputs, sample.attrs, constant_literals=True)
         else:
-            assert_types_hold(program, data)
+            assert_types_hold(*program_of(op, inputs, sample.attrs, constant_literals=True))
 
 
 @each([op for op in SAMPLED if op.grad is DISCRETE])
@@ -188,6 +219,8 @@ def weighted_sum(program, data, rng):
             if isinstance(result, list):
                 written = [(i, item) for i, item in enumerate(result) if item is not None]
                 pairs += [(ops.sequence_get(y, i, -1), item) for i, item in written]
+            elif result is not None and is_complex(result.dtype):
+                pairs += [(ops.real(y), result.real), (ops.imag(y), result.imag)]
             else:
                 pairs.append((y, result))
         terms = [
@@ -222,33 +255,67 @@ def assert_is_gradient(derivative, model, feeds, name, rng, step=1e-6):
         assert along == pytest.approx((totals[0] - totals[1]) / (2 * step), rel=1e-5, abs=1e-6)
 
 
-@each(WITH_RULES)
-@pytest.mark.parametrize("blur", [exact, without_sizes])
+def gradient_refusal(op, sample, program, name):
+    types = [value.type for value in (*program.graph.inputs, *program.graph.outputs)]
+    if any(is_complex(tensor_type(type).dtype) for type in types):
+        return "complex"
+    if op is ops.svd and sample.attrs.get("full"):
+        return "the vectors that complete a basis are not unique"
+    return NO_GRADIENT.get((op.name, name))
+
+
+def with_places_written(x):
+    """Only a model can leave a place of a sequence unwritten; a feed cannot."""
+    if not isinstance(x.data, list):
+        return x
+    [first, *_] = [item for item in x.data if item is not None] or [None]
+    return x._replace(data=[np.zeros_like(first) if item is None else item for item in x.data])
+
+
+@pytest.mark.parametrize(
+    ("op", "blur"),
+    [
+        pytest.param(
+            op,
+            blur,
+            id=f"{blur.__name__}-{op.name}",
+            marks=[pytest.mark.exhaustive] if is_slow else [],
+        )
+        for op in WITH_RULES
+        if op not in STRAIGHT_THROUGH
+        for blur in (exact, without_sizes)
+        for is_slow in [op in (ops.lstm, ops.gru) and blur is without_sizes]
+    ],
+)
 def test_first_and_second_gradients_match_finite_differences(op, blur):
     rng = np.random.default_rng(0)
     for sample in op.samples():
-        program, data = program_of(op, inputs_of(op, sample), sample.attrs, blur, True)
-        types = [value.type for value in (*program.graph.inputs, *program.graph.outputs)]
-        if any(is_complex(tensor_type(type).dtype) for type in types):
-            continue
-        # Only a model can leave a place unwritten; a feed cannot.
-        if any(isinstance(x, list) and any(item is None for item in x) for x in data):
-            continue
-        model, feeds = (
-            weighted_sum(program, data, rng),
-            dict(zip(program.inputs, data, strict=True)),
-        )
-        for name, x in feeds.items():
-            if tensor_type(type_of(x)).dtype != np.float64:
-                continue
-            try:
+        inputs = [with_places_written(x) for x in inputs_of(op, sample)]
+        program, data = program_of(op, inputs, sample.attrs, blur, True)
+        model = weighted_sum(program, data, rng)
+        feeds = dict(zip(program.inputs, data, strict=True))
+        wide = [n for n, x in feeds.items() if tensor_type(type_of(x)).dtype.char in "dD"]
+        for name in wide:
+            if reason := gradient_refusal(op, sample, program, name):
+                with refused(reason):
+                    gf.grad(model, wrt=name)
+            else:
                 derivative = gf.grad(model, wrt=name)
-            except gf.GraphFerryError as error:
-                # A rule may give one input a reason in place of a gradient.
-                assert "has no gradient" in str(error)
-                continue
-            assert_is_gradient(derivative, model, feeds, name, rng)
-            assert_is_gradient(gf.grad(derivative, wrt=name), derivative, feeds, name, rng)
+                assert_is_gradient(derivative, model, feeds, name, rng)
+                assert_is_gradient(gf.grad(derivative, wrt=name), derivative, feeds, name, rng)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "expected"),
+    [
+        (lambda x: ops.fake_quantize(x, -1, 2, bits=2), [0, 1, 1, 0]),
+        (lambda x: ops.round_to_grid(x, -1, 2, 1, 1), [0, 1, 1, 0]),
+        (lambda x: ops.round_to_grid(x, -1, 2, 1, 1, clips_gradient=False), [1, 1, 1, 1]),
+    ],
+)
+def test_gradients_pass_straight_through_rounding(quantize, expected):
+    model = gf.trace(lambda x: ops.reduce_sum(quantize(x)), x=TensorType("float64", [4]))
+    assert gf.grad(model, wrt="x")(np.array([-1.2, -0.7, 1.6, 2.1])).tolist() == expected
 
 
 @each(SAMPLED)

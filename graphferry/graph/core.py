@@ -25,6 +25,12 @@ class Source(NamedTuple):
     op_type: str = ""
 
 
+NEEDS_RANK = (
+    "needs the rank of its input, which the model leaves open; "
+    "give the model's input shapes with --shape NAME=1,224,224,3"
+)
+
+
 def _operator(name: str, *, reflected: bool = False) -> Any:
     if reflected:
         return lambda self, other: OPS[name](other, self)
@@ -73,10 +79,7 @@ class Value:
     def dims(self) -> tuple[Dim, ...]:
         """The shape, for code that cannot do without the rank."""
         if self.shape is None:
-            raise GraphFerryError(
-                "needs the rank of its input, which the model leaves open; "
-                "give the model's input shapes with --shape NAME=1,224,224,3"
-            )
+            raise GraphFerryError(NEEDS_RANK)
         return self.shape
 
     @property

@@ -203,9 +203,9 @@ def resize(
 
 def _crop_positions(start: Value, stop: Value, size: Value, count: Value) -> tuple[Value, Value]:
     """A row of positions for each box, and which of them lie within the image."""
-    last = ops.cast(size - 1, FLOAT32)
-    step = (stop - start) * last / ops.cast(ops.maximum(count - 1, 1), FLOAT32)
-    spread = start * last + float_range(count) * step
+    last = ops.cast(size - 1, start.dtype)
+    step = (stop - start) * last / ops.cast(ops.maximum(count - 1, 1), start.dtype)
+    spread = start * last + ops.cast(float_range(count), start.dtype) * step
     positions = ops.select(count > 1, spread, 0.5 * (start + stop) * last)
     return positions, (positions >= 0) & (positions <= last)
 
@@ -231,7 +231,8 @@ def crop_and_resize(
     A box is (top, left, bottom, right), in fractions from the first pixel to the last.
     Samples outside the image are `fill`.
     """
-    _, height, width, _ = ops.shape_of(images)
+    _, height, width, _ = ops.shape_of(ops.ensure_rank(images, 4))
+    boxes = ops.widened(boxes)
     top, left, bottom, right = (boxes[:, side : side + 1] for side in range(4))
     sizes, owners = ops.cast(sizes, INT64), ops.cast(owners, INT64)[:, None, None]
     rows, rows_inside = _crop_positions(top, bottom, height, sizes[0])

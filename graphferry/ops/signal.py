@@ -11,7 +11,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, dtype_name
-from graphferry.ops.rules import floats, normalize_axes, normalize_axis, require, sample
+from graphferry.ops.rules import complexes, floats, normalize_axes, normalize_axis, require, sample
 
 _COMPLEX = NoGradient("its output is complex")
 
@@ -36,18 +36,14 @@ def _fft_types(x: Value, axes: Sequence[int], inverse: bool) -> TensorType:
     return x.tensor
 
 
-def _complex_sample(*shape: int) -> Array:
-    return floats(*shape) + 1j * floats(*shape, seed=1)
-
-
 @primitive(
     "fft",
     types=_fft_types,
     grad=_COMPLEX,
     simplify=lambda x, axes, inverse: None if axes else x,
     samples=lambda: [
-        sample(_complex_sample(2, 3)),
-        sample(_complex_sample(2, 3, 4), axes=(0, -1), inverse=True),
+        sample(complexes(2, 3)),
+        sample(complexes(2, 3, 4), axes=(0, -1), inverse=True),
     ],
 )
 def fft(x: Array, /, axes: Sequence[int] = (-1,), inverse: bool = False) -> Array:
@@ -82,7 +78,7 @@ def rfft(x: Array, /, axis: int = -1) -> Array:
     return np.fft.rfft(x, axis=axis) if x.shape[axis] else x.astype(_spectrum_dtype(x.dtype))
 
 
-@composite("irfft", samples=lambda: [sample(_complex_sample(2, 3), n) for n in (4, 5)])
+@composite("irfft", samples=lambda: [sample(complexes(2, 3), n) for n in (4, 5)])
 def irfft(x: Value, length: Value, /, axis: int = -1) -> Value:
     """The real signal of `length` points whose `rfft` is `x`, cut or padded with zeros to fit."""
     length = ops.cast(length, INT64)

@@ -1,16 +1,19 @@
-"""TensorFlow's parity cases, exported. `EVERY_CASE=1` runs them all, which takes minutes."""
-
-import os
+"""TensorFlow's parity cases, exported. `make test` runs every twelfth, and the known failures."""
 
 import numpy as np
 import pytest
 
-import graphferry as gf
 from tests.export.drivers import parity_cases, parity_trials
 from tests.export.test_onnx_rules import check_or_refuse
 
-REFUSED_CASES = {"indexing-ScatterNd-3": "combines only numbers"}
 KNOWN_FAILURES = {"resampling-ResizeBilinear-4": "Resize lets a NaN through a weight of zero"}
+
+
+def marked(position, name):
+    if name in KNOWN_FAILURES:
+        fails = pytest.mark.xfail(reason=KNOWN_FAILURES[name], raises=AssertionError, strict=True)
+        return pytest.param(name, marks=fails)
+    return pytest.param(name, marks=[pytest.mark.exhaustive] if position % 12 else [])
 
 
 def in_utf8(feeds):
@@ -19,14 +22,12 @@ def in_utf8(feeds):
     return {name: mended(x) if x.dtype == object else x for name, x in feeds.items()}
 
 
-@pytest.mark.parametrize("name", list(parity_cases())[:: 1 if os.getenv("EVERY_CASE") else 12])
-def test_parity_cases(name, tmp_path, request):
-    if name in KNOWN_FAILURES:
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_FAILURES[name], strict=True))
+@pytest.mark.parametrize("name", [marked(*pair) for pair in enumerate(parity_cases())])
+def test_parity_cases(name, tmp_path):
     case = parity_cases()[name]
     for trial in parity_trials(case):
-        if name in REFUSED_CASES:
-            with pytest.raises(gf.NoOpNameFoundException, match=REFUSED_CASES[name]):
-                trial.model.save(tmp_path / "model.onnx")
-        else:
-            check_or_refuse(trial._replace(feeds=in_utf8(trial.feeds)), tmp_path, case.tolerance)
+        check_or_refuse(trial._replace(feeds=in_utf8(trial.feeds)), tmp_path, case.tolerance)
+
+
+def test_known_failures_are_cases():
+    assert KNOWN_FAILURES.keys() <= parity_cases().keys()

@@ -5,26 +5,18 @@ import onnx
 import onnxruntime
 import pytest
 
-import graphferry as gf
 from graphferry import ops
-from graphferry.graph import Primitive, TensorType
-from graphferry.graph.dtypes import as_array, as_text, is_complex
+from graphferry.graph import OPS, Primitive
+from graphferry.graph.dtypes import as_array, as_text
 from tests.arrays import assert_close, awkward, floats, ints
+from tests.export import refusals
 from tests.export.drivers import sample_trials, traced
+from tests.export.plain_ends import is_bfloat16, with_plain_ends
+from tests.refusals import refused
 from tests.test_op_registry import SAMPLED, each, exact, without_rank, without_sizes
 
 _OPTIONS = onnxruntime.SessionOptions()
 _OPTIONS.intra_op_num_threads, _OPTIONS.log_severity_level = 1, 4
-
-REFUSED = {
-    "ONNX has no such decoder": "decode_wav decode_image decode_image_stream parse_example",
-    "ONNX has no such codec": "encode_threshold decode_threshold encode_bitmap decode_bitmap",
-    "no expansion is written": "svd eigh",
-    "ONNX has no such text op": "string_length string_lower string_upper string_strip substring "
-    "string_hash_bucket regex_replace reduce_join string_split string_split_any string_to_number",
-    "only some forms are in ONNX": "as_string non_max_suppression late_bound",
-}
-REFUSABLE = {name for names in REFUSED.values() for name in names.split()}
 
 
 def check(trial, folder, tolerance=None):
@@ -32,36 +24,58 @@ def check(trial, folder, tolerance=None):
     trial.model.save(path)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, _OPTIONS)
-    feeds = {x.name: as_text(trial.feeds[x.name]) for x in session.get_inputs()}
+    feeds = {x.name: _as_fed(trial.feeds[x.name]) for x in session.get_inputs()}
     results = session.run(None, feeds)[: len(trial.model.outputs)]
     for got, want in zip(results, trial.expected(), strict=True):
         if trial.is_random:
             assert (got.dtype, got.ndim) == (want.dtype, want.ndim)
         else:
-            assert_close(as_array(got), want, tolerance)
+            _assert_same(got, want, tolerance)
+
+
+def _as_fed(data):
+    if isinstance(data, list):
+        return [as_text(item) for item in data]
+    return None if data is None else as_text(data)
+
+
+def _assert_same(got, want, tolerance):
+    if want is None:
+        assert got is None
+    elif isinstance(want, list):
+        for pair in zip(got, want, strict=True):
+            _assert_same(*pair, tolerance)
+    else:
+        assert_close(as_array(got), want, tolerance)
 
 
 def check_or_refuse(trial, folder, tolerance=None):
-    from graphferry.passes.lowering import lower
-
-    graph = lower(trial.model.program.graph)
-    ends = [*graph.inputs, *graph.outputs]
-    # onnxruntime's Python interface cannot pass these.
-    if not all(isinstance(x.type, TensorType) and x.dtype.isbuiltin != 2 for x in ends):
-        return
-    try:
+    """The export agrees with the core, unless `refusals.ONNX` lists it: then it is refused."""
+    if any(map(is_bfloat16, trial.model.outputs.values())):
+        tolerance = tolerance or 1e-2  # As for any 16-bit float, though it leaves as float32.
+    trial = with_plain_ends(trial)
+    if reason := refusals.expected_refusal(refusals.ONNX, trial.model):
+        with refused(reason):
+            trial.model.save(folder / "model.onnx")
+    else:
         check(trial, folder, tolerance)
-    except gf.GraphFerryError:
-        values = [*ends, *(x for node in graph.walk() for x in (*node.inputs, *node.outputs))]
-        has_complex = any(isinstance(x.type, TensorType) and is_complex(x.dtype) for x in values)
-        if not has_complex and REFUSABLE.isdisjoint(node.op.name for node in graph.walk()):
-            raise
 
 
 @each(SAMPLED)
 def test_samples(op, tmp_path):
     for trial in sample_trials(op):
         check_or_refuse(trial, tmp_path)
+
+
+def test_listed_refusals_name_ops():
+    listed = {name for each in (*refusals.ONNX, *refusals.TENSORFLOW) for name in each.ops.split()}
+    assert sorted(listed - OPS.keys()) == []
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "bfloat16"])
+def test_an_output_that_onnxruntime_cannot_pass_is_refused(dtype, tmp_path):
+    with refused(dtype.removesuffix("64")):
+        traced(lambda x: ops.cast(x, dtype), floats(2)).model.save(tmp_path / "model.onnx")
 
 
 def _takes_floats(op, count):
@@ -71,12 +85,7 @@ def _takes_floats(op, count):
         and op.elementwise
         and op not in (ops.cast, ops.complex_from_parts)
     )
-    return (
-        is_plain
-        and op.name not in REFUSABLE
-        and len(inputs) == count
-        and inputs[0].dtype.kind == "f"
-    )
+    return is_plain and len(inputs) == count and inputs[0].dtype.kind == "f"
 
 
 @each([op for op in SAMPLED if _takes_floats(op, 1)])

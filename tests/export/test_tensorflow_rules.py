@@ -3,27 +3,18 @@
 import numpy as np
 import pytest
 
-import graphferry as gf
 from graphferry import ops
 from graphferry.exporter.options import Options
 from graphferry.exporter.saving import save
 from graphferry.graph import OPS, TensorType
 from graphferry.graph.dtypes import as_array
 from tests.arrays import assert_close, floats
+from tests.export import refusals
 from tests.export.drivers import parity_cases, parity_trials, sample_trials, traced
 from tests.parity.harness import _CONFIG, tf
+from tests.refusals import refused
 from tests.test_op_registry import exact, without_sizes
 
-REFUSED = {
-    "encode_threshold": "TensorFlow has no such op",
-    "decode_threshold": "TensorFlow has no such op",
-    "encode_bitmap": "TensorFlow has no such op",
-    "decode_bitmap": "TensorFlow has no such op",
-    "decode_image_stream": "TensorFlow has no such op",
-    "decode_image": "only DecodeJpeg has these settings",
-    "non_max_suppression": "TensorFlow has no CPU kernel of NonMaxSuppressionV5 for float64",
-}
-REFUSED_CASES = {"indexing-ScatterNd-3": "TensorScatterAdd for string"}
 CASES = parity_cases()
 
 
@@ -46,11 +37,12 @@ def run_in_tensorflow(trial, folder, config=_CONFIG):
 
 
 def check(trial, folder, agree=None):
-    try:
-        results = run_in_tensorflow(trial, folder)
-    except gf.NoOpNameFoundException as error:
-        assert any(f"needs {name}: {why}" in str(error) for name, why in REFUSED.items()), error
+    """The export agrees with the core, unless `refusals.TENSORFLOW` lists it: then it is refused."""
+    if reason := refusals.expected_refusal(refusals.TENSORFLOW, trial.model):
+        with refused(reason):
+            trial.model.save(folder / "model.pb")
         return
+    results = run_in_tensorflow(trial, folder)
     expected = trial.expected()
     if trial.is_random:
         assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]
@@ -73,20 +65,23 @@ def test_samples(name, tmp_path):
         if all(isinstance(type, TensorType) for type in ends):
             check(trial, tmp_path, up_to_sign if name in ("svd", "eigh") else None)
         else:
-            with pytest.raises(gf.GraphFerryError, match="cannot take or give"):
+            with refused("cannot take or give"):
                 trial.model.save(tmp_path / "model.pb")
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_parity_cases(name, tmp_path):
-    case = CASES[name]
-    # Unknown sizes take the longer way through most rules; the samples cover static shapes.
-    (trial,) = parity_trials(case, ["static" if case.static_only else "unknown sizes"])
-    if name in REFUSED_CASES:
-        with pytest.raises(gf.NoOpNameFoundException, match=REFUSED_CASES[name]):
-            trial.model.save(tmp_path / "model.pb")
-    else:
-        check(trial, tmp_path, case.assert_agrees)
+# Unknown sizes take the longer way through most rules, and the samples cover static shapes too.
+@pytest.mark.parametrize(
+    ("name", "shapes"),
+    [
+        pytest.param(name, shapes, marks=[] if shapes == forms[-1] else [pytest.mark.exhaustive])
+        for name, case in CASES.items()
+        for forms in [case.shapes[:2]]
+        for shapes in forms
+    ],
+)
+def test_parity_cases(name, shapes, tmp_path):
+    (trial,) = parity_trials(CASES[name], [shapes])
+    check(trial, tmp_path, CASES[name].assert_agrees)
 
 
 WORDS = as_array([b"", b"\0", b"a", b"a\0", b"ab", b"ab", b"abc", b"b", "é".encode(), b"\xff"])

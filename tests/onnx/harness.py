@@ -6,7 +6,8 @@
 
 An array is fed, a `const` is an initialiser, and `None` is an omitted input. As with TensorFlow's
 cases, each model is imported with known shapes, unknown sizes and unknown ranks, and only the last
-may be refused. Give `expected` where onnxruntime lacks the kernel or departs from the specification.
+may be refused: for the operators in `NEED_RANKS`, unless `needs_rank` says otherwise for one form.
+Give `expected` where onnxruntime lacks the kernel or departs from the specification.
 """
 
 import dataclasses
@@ -19,6 +20,17 @@ import graphferry as gf
 from graphferry.graph.dtypes import as_array, as_text
 from graphferry.graph.types import compatible
 from tests.arrays import SHAPES, assert_close, declared_shape
+from tests.refusals import NEEDS_RANK, refused
+
+NEED_RANKS = {
+    *("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "DeformConv"),
+    *("BatchNormalization", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
+    *("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "LRN"),
+    *("Resize", "Upsample", "GridSample", "DFT", "STFT", "RotaryEmbedding"),
+    *("QuantizeLinear", "DequantizeLinear", "MatMulInteger", "QLinearMatMul"),
+    "ArrayFeatureExtractor",
+}
+"""Operators that are refused where the ranks of their inputs are unknown."""
 
 onnxruntime.set_default_logger_severity(4)
 
@@ -63,17 +75,21 @@ def assert_same(got, want, tolerance=None):
         assert_close(got, as_array(want), tolerance)
 
 
-def check_nodes(nodes, feeds, outputs, opset, expected=None, tolerance=None, **settings):
+def check_nodes(
+    nodes, feeds, outputs, opset, expected=None, tolerance=None, needs_rank=None, **settings
+):
     feeds = {name: as_array(x) for name, x in feeds.items()}
     if expected is None:
         expected = run_onnxruntime(make_model(nodes, feeds, outputs, opset, **settings), feeds)
+    if needs_rank is None:
+        needs_rank = any(node.op_type in NEED_RANKS for node in nodes)
     for shapes in SHAPES:
-        try:
-            model = gf.load(make_model(nodes, feeds, outputs, opset, shapes, **settings))
-        except gf.GraphFerryError:
-            if shapes == "unknown rank":
-                continue
-            raise
+        source = make_model(nodes, feeds, outputs, opset, shapes, **settings)
+        if needs_rank and shapes == "unknown rank":
+            with refused(NEEDS_RANK):
+                gf.load(source)
+            continue
+        model = gf.load(source)
         results = list(model.run(feeds).values())
         assert_same(results, list(expected), tolerance)
         for type, result in zip(model.outputs.values(), results, strict=True):
@@ -82,7 +98,16 @@ def check_nodes(nodes, feeds, outputs, opset, expected=None, tolerance=None, **s
 
 
 def check(
-    op_type, /, *inputs, opset, outputs=1, expected=None, tolerance=None, domain=None, **attrs
+    op_type,
+    /,
+    *inputs,
+    opset,
+    outputs=1,
+    expected=None,
+    tolerance=None,
+    domain=None,
+    needs_rank=None,
+    **attrs,
 ):
     """One node. `domain` is a (name, version) pair; `expected` is a list with each output."""
     names = ["" if x is None else f"in{position}" for position, x in enumerate(inputs)]
@@ -93,5 +118,13 @@ def check(
     node = helper.make_node(op_type, names, results, domain=domain and domain[0], **attrs)
     domains = dict([domain]) if domain else None
     check_nodes(
-        [node], feeds, results, opset, expected, tolerance, constants=constants, domains=domains
+        [node],
+        feeds,
+        results,
+        opset,
+        expected,
+        tolerance,
+        needs_rank,
+        constants=constants,
+        domains=domains,
     )

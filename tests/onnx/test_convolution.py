@@ -21,8 +21,9 @@ from tests.onnx.harness import check, check_nodes, const, make_model
 )
 def test_grouped_convolutions(attrs):
     x, w = floats(2, 4, 5, 6), floats(4, 2, 2, 3)
-    check("Conv", x, w, floats(4), opset=11, group=2, **attrs)
-    check("ConvTranspose", x, w, floats(4), opset=11, group=2, **attrs)
+    for op_type in ("Conv", "ConvTranspose"):
+        needs_rank = "kernel_shape" not in attrs
+        check(op_type, x, w, floats(4), opset=11, needs_rank=needs_rank, group=2, **attrs)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_a_network_changes_layout_only_at_its_ends(shapes):
         "scales": np.float32([1, 1, 2, 2]),
     }
     feeds = {"x": floats(2, 3, 6, 8)}
-    check_nodes(nodes, feeds, ["y"], 17, tolerance=1e-3, constants=constants)
+    check_nodes(nodes, feeds, ["y"], 17, tolerance=1e-3, needs_rank=False, constants=constants)
     graph = gf.load(make_model(nodes, feeds, ["y"], 17, shapes, constants)).program.graph
     assert any(node.op is ops.resize for node in graph.nodes)
     assert sum(node.op is ops.transpose for node in lower(sink_transposes(graph)).nodes) <= 2

@@ -41,9 +41,9 @@ def test_activations_at_extremes(op):
 
 def test_old_broadcasting_starts_at_axis():
     a, b = floats(2, 3, 3), floats(3)
-    check("Sub", a, b, opset=6, broadcast=1, axis=1, expected=[a - b[:, None]])
+    check("Sub", a, b, opset=6, needs_rank=True, broadcast=1, axis=1, expected=[a - b[:, None]])
     check("Sub", a, b, opset=6, broadcast=1, expected=[a - b])
-    check("PRelu", a, b, opset=6, expected=[np.where(a < 0, a * b[:, None], a)])
+    check("PRelu", a, b, opset=6, needs_rank=True, expected=[np.where(a < 0, a * b[:, None], a)])
 
 
 def test_clip():

@@ -16,7 +16,7 @@ KNOWN_FAILURES = {
     r"test_training_dropout(_default)?(_mask)?": "the expected values are one particular random draw",
     r"test_logsoftmax_small_.*_expanded(_ver18)?": "the expansion loses a tiny term beside 1",
 }
-"""By pattern, with reasons. A test that is listed must fail, so the list can only shrink."""
+"""By pattern, with reasons. A listed test must run and give other values."""
 
 
 @functools.cache
@@ -54,7 +54,8 @@ def test_node_tests():
     surprises = {}
     for test in node_tests():
         is_known = any(re.fullmatch(pattern, test.name) for pattern in KNOWN_FAILURES)
-        if bool(problem := failure(test)) != is_known:
+        problem = failure(test)
+        if not ((problem or "").startswith("AssertionError") if is_known else problem is None):
             surprises[test.name] = problem or "passes, so take it off the list"
     assert not surprises, "\n".join(f"{name}: {why}" for name, why in surprises.items())
 

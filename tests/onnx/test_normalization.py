@@ -16,7 +16,14 @@ def test_batch_normalization(shape, opset):
 
 
 def test_batch_normalization_of_each_activation():
-    check("BatchNormalization", floats(2, 3, 4), *statistics(3, 4), opset=7, spatial=0)
+    check(
+        "BatchNormalization",
+        floats(2, 3, 4),
+        *statistics(3, 4),
+        opset=7,
+        needs_rank=False,
+        spatial=0,
+    )
 
 
 def test_batch_normalization_of_a_vector():

@@ -49,7 +49,7 @@ def test_opset_11_takes_empty_tensors_for_omitted_inputs():
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_old_versions(mode):
-    check("Upsample", X, opset=7, scales=[1.0, 1.0, 2.0, 1.5], mode=mode)
+    check("Upsample", X, opset=7, needs_rank=False, scales=[1.0, 1.0, 2.0, 1.5], mode=mode)
     check("Upsample", X, scales(2.5, 3), opset=9, mode=mode)
     check("Resize", X, scales(0.6, 1.7), opset=10, mode=mode)
     check("Resize", X, scales(1.7, 0.6).data, opset=10, mode=mode)

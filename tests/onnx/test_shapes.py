@@ -42,7 +42,9 @@ CASES = [
 @pytest.mark.parametrize(("op_type", "opset", "inputs", "attrs"), CASES, ids=[c[0] for c in CASES])
 def test_agrees_with_onnxruntime(op_type, opset, inputs, attrs, given):
     others = [None if x is None else given(x) for x in inputs[1:]]
-    check(op_type, inputs[0], *others, opset=opset, **attrs)
+    if_fed = op_type == "Scatter" or (op_type, opset) == ("Slice", 13)
+    needs_rank = op_type == "OneHot" or (if_fed and given is not const)
+    check(op_type, inputs[0], *others, opset=opset, needs_rank=needs_rank, **attrs)
 
 
 def test_split_by_attribute_and_unevenly():

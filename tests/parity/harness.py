@@ -9,7 +9,8 @@ Each module in `cases/` has a list `CASES`; there is no list of modules to edit.
 A NumPy array is fed through a placeholder, so that nothing is folded away, and so is each array in
 a list. Anything else is a constant or an attribute: wrap an array in `const` to keep it constant.
 Every case is imported three times: with the shapes of its placeholders known, with their sizes
-unknown, and with their ranks unknown. Only the last may be refused.
+unknown, and with their ranks unknown. Only the last may be refused, and only where
+`test_cases.py` lists it.
 
 Adjust a case with `.using(...)` and the fields of `Case`.
 """
@@ -31,6 +32,7 @@ import graphferry as gf
 from graphferry.graph.dtypes import as_array
 from graphferry.graph.types import compatible
 from tests.arrays import SHAPES, assert_close, declared_shape
+from tests.refusals import refused
 
 _CONFIG = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
 _CONFIG.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -54,8 +56,14 @@ class Case:
     """Say why, beside any case that needs one."""
     static_only: bool = False
     """For a graph that TensorFlow itself cannot build without static shapes."""
+    ranked_only: bool = False
+    """For one that it cannot build without ranks."""
 
     using = dataclasses.replace
+
+    @property
+    def shapes(self):
+        return SHAPES[: 1 if self.static_only else 2 if self.ranked_only else 3]
 
     @property
     def feeds(self):
@@ -96,18 +104,18 @@ class Case:
         for got, want in zip(ours, theirs, strict=True):
             assert_close(got, want, self.tolerance)
 
-    def check(self):
+    def check(self, rank_refusal=None):
+        """`rank_refusal` is the reason that the case is refused with unknown ranks, if it is."""
         if self.fails:
             self._check_failure()
             return
         expected = self.expected()
-        for shapes in SHAPES[:1] if self.static_only else SHAPES:
-            try:
-                model = self.load(shapes)
-            except (gf.GraphFerryError, ValueError):
-                if shapes == "unknown rank":
-                    continue
-                raise
+        for shapes in self.shapes:
+            if rank_refusal and shapes == "unknown rank":
+                with refused(rank_refusal):
+                    self.load(shapes)
+                continue
+            model = self.load(shapes)
             results = list(model.run(self.feeds).values())
             self.assert_agrees(results, expected)
             for type, result in zip(model.outputs.values(), results, strict=True):
@@ -118,7 +126,7 @@ class Case:
 
         with pytest.raises((tf.errors.OpError, ValueError)):
             self.expected()
-        with pytest.raises(gf.GraphFerryError, match=self.fails):
+        with refused(self.fails):
             self.load("unknown sizes").run(self.feeds)
 
 

@@ -1,14 +1,13 @@
 """Random shapes, dtypes and attributes, for the families where converters tend to go wrong."""
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-import graphferry as gf
 from tests.arrays import awkward, floats, ints
 from tests.parity.harness import const, raw, tf
+from tests.refusals import NEEDS_RANK, refused
 
 SIGNED = [np.int8, np.int16, np.int32, np.int64]
 UNSIGNED = [np.uint8, np.uint16, np.uint32, np.uint64]
@@ -29,7 +28,7 @@ def check_or_refuse(case):
     except (tf.errors.OpError, ValueError) as error:
         # After a ValueError, TensorFlow builds the graph only if it cannot see the fault.
         shapes = "unknown rank" if isinstance(error, ValueError) else "unknown sizes"
-        with pytest.raises(gf.GraphFerryError):
+        with refused("."):
             case.load(shapes).run(case.feeds)
     else:
         case.check()
@@ -107,7 +106,9 @@ def test_gather(data):
     )
     indices = integers(data, shape, 0, x.shape[axis] - 1, data.draw(INDEX_DTYPES))
     axis = fed_or_stored(data, np.array(data.draw(st.sampled_from([axis, axis - x.ndim]))))
-    raw("GatherV2", params=x, indices=indices, axis=axis, batch_dims=batch_dims).check()
+    needs_rank = batch_dims and isinstance(axis, const) and axis.array < 0
+    case = raw("GatherV2", params=x, indices=indices, axis=axis, batch_dims=batch_dims)
+    case.check(NEEDS_RANK if needs_rank else None)
 
 
 @seeded

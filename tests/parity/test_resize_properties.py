@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.arrays import floats
 from tests.parity.cases.resampling import KERNELS, MODES
 from tests.parity.harness import raw
+from tests.refusals import NEEDS_RANK
 
 seeded = settings(derandomize=True, deadline=None, max_examples=20, database=None)
 sizes = st.tuples(st.integers(1, 50), st.integers(1, 50))
@@ -41,4 +42,4 @@ def test_kernels(x, size, kernel, antialias, shift):
         translation=np.float32([shift, -shift]),
         kernel_type=kernel,
         antialias=antialias,
-    ).check()
+    ).check(NEEDS_RANK)

@@ -131,6 +131,7 @@ _FORMS: dict[Op, Callable[..., Any]] = {
     ops.multiply: _product(ops.multiply),
     ops.matmul: _product(ops.matmul),
     ops.divide: _quotient,
+    ops.reciprocal: lambda z: _quotient(Parts(ops.ones_like(z.real), ops.zeros_like(z.real)), z),
     ops.exp: lambda z: Parts(*(ops.exp(z.real) * wave(z.imag) for wave in (ops.cos, ops.sin))),
     ops.fft: _fft,
     ops.rfft: _rfft,

@@ -18,7 +18,8 @@ from graphferry.formats.onnx.tensors import (
     decode_type,
     encode_type,
 )
-from graphferry.graph import Source, Value, constant, current_builder
+from graphferry.graph import Source, TensorType, Value, constant, current_builder
+from graphferry.graph.core import NEEDS_RANK
 from graphferry.graph.op import as_value
 from graphferry.importer.onnx.nodes import Body, FunctionKey, SourceNode, versions_of
 from graphferry.mappings import onnx_table
@@ -265,6 +266,10 @@ class NodeSite:
                 self._newest(schema.function_opset_versions)
             )
         if not content:
+            if any(
+                x is not None and isinstance(x.type, TensorType) and x.shape is None for x in inputs
+            ):
+                raise GraphFerryError(NEEDS_RANK)
             raise GraphFerryError("ONNX defines no result for these inputs and attributes")
         return self.call(Body(onnx.FunctionProto.FromString(content)), inputs)
 

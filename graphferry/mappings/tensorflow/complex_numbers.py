@@ -26,4 +26,4 @@ def complex_abs(x: Value) -> Value:
 
 @tensorflow_op("ConjugateTranspose")
 def conjugate_transpose(x: Value, perm: Value) -> Value:
-    return ops.conj(ops.transpose(x, perm))
+    return ops.conj(ops.transpose(x, ops.ensure_rank(perm, 1)))

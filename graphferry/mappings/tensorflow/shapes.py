@@ -76,7 +76,7 @@ def broadcast_to(x: Value, shape: Value) -> Value:
 
 @tensorflow_op("Transpose", op=ops.transpose)
 def transpose(x: Value, perm: Value) -> Value:
-    return ops.transpose(x, perm)
+    return ops.transpose(x, ops.ensure_rank(perm, 1))
 
 
 @tensorflow_op("ExpandDims", op=ops.expand_dims)

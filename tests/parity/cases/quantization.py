@@ -84,7 +84,9 @@ CASES = [
     quantized(tf.quint8, 2, 1).using(fails="minimum"),
     *(quantized(tf.qint8, LOWS, HIGHS, axis=1, mode=mode) for mode in MODES[::2]),
     *(dequantized(dtype, mode=mode) for dtype in TYPES for mode in MODES),
-    dequantized(tf.qint8, LOWS, HIGHS, axis=1, mode="SCALED", narrow_range=True),
-    dequantized(tf.quint8, LOWS, HIGHS, axis=1),
+    dequantized(tf.qint8, LOWS, HIGHS, axis=1, mode="SCALED", narrow_range=True).using(
+        ranked_only=True
+    ),
+    dequantized(tf.quint8, LOWS, HIGHS, axis=1).using(ranked_only=True),
     dequantized(tf.quint8, dtype=tf.bfloat16),
 ]

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphferry import ops
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.exporter.onnx.rules.shapes import scalar
 from graphferry.exporter.onnx.target import to_onnx
 from graphferry.exporter.targets import Inexpressible
-from graphferry.graph import OPS, Op, Value
+from graphferry.graph import OPS, Op, Value, current_builder
 from graphferry.ops.late_binding import Pairs, late_bound
 
 _TAKEN_AS_TENSOR: dict[Op, str] = {
@@ -32,15 +33,26 @@ def bound_late(*args: Value, op: str, late: Sequence[str], fixed: Pairs) -> Any:
         raise Inexpressible(f"ONNX needs the {' and '.join(late)} of {op} to be constant")
     axis = scalar(attribute) % rank
 
-    def branches(first: int) -> Sequence[Value]:
-        """One branch for each axis from `first` on."""
+    def along(choice: int) -> Sequence[Value]:
+        result = OPS[op](*inputs, **dict(fixed), axis=choice)
+        return result if isinstance(result, tuple) else [result]
 
-        def taken() -> Sequence[Value]:
-            result = OPS[op](*inputs, **dict(fixed), axis=first)
-            return result if isinstance(result, tuple) else [result]
+    def fits(choice: int) -> bool:
+        """The sizes that are known may rule an axis out, as they do for a concatenation."""
+        try:
+            with current_builder().child():
+                along(choice)
+        except InternalError:
+            raise
+        except GraphFerryError:
+            return False
+        return True
 
-        if first == rank - 1:
-            return taken()
-        return ops.cond(ops.equal(axis, first), taken, lambda: branches(first + 1))
+    def branches(first: int, *rest: int) -> Sequence[Value]:
+        if not rest:
+            return along(first)
+        return ops.cond(ops.equal(axis, first), lambda: along(first), lambda: branches(*rest))
 
-    return branches(0)
+    if not (choices := list(filter(fits, range(rank)))):
+        raise Inexpressible(f"the inputs of {op} fit none of their axes")
+    return branches(*choices)

@@ -9,13 +9,16 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, INT64
+from graphferry.graph.dtypes import FLOAT64, INT64, is_complex
 from graphferry.ops.rules import require
 
 
 def _for_each_row(x: Value, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
     """Replace `state` by `step(k, *state)` for each row number of the square matrices `x`."""
+    if is_complex(x.dtype):
+        raise Inexpressible("it has no form for complex numbers")
     refuse_narrow_floats(x)
     size = ops.size_of(x, -1)
 
