@@ -78,7 +78,7 @@ def _suppression_types(
     types=_suppression_types,
     grad=NoGradient("it chooses boxes; gather their scores to differentiate those"),
     samples=lambda: [
-        sample(floats(2, 1, 6, 4), floats(2, 3, 6), 3, *map(np.array, (0.2, -1.0, sigma)))
+        sample(floats(2, 1, 6, 4), floats(2, 3, 6), 3, *map(np.array, (0.2, -1.0)), sigma)
         for sigma in (0.0, 0.5)
     ],
     same=(0, 1, 3, 4, 5),

@@ -4,7 +4,14 @@ from typing import NamedTuple
 
 import graphferry as gf
 from graphferry.graph import TensorType
-from tests.test_op_registry import exact, inputs_of, narrowed, program_of, without_sizes
+from tests.test_op_registry import (
+    NEED_BLOCK_COUNT,
+    exact,
+    inputs_of,
+    narrowed,
+    program_of,
+    without_sizes,
+)
 
 
 class Trial(NamedTuple):
@@ -32,7 +39,11 @@ def sample_trials(op):
     for sample in op.samples():
         wide = inputs_of(op, sample)
         narrow = [narrowed(x, "float32") for x in wide]
-        forms = [(narrow, exact, True), (narrow, without_sizes, False), (wide, exact, True)]
+        forms = [
+            (narrow, exact, True),
+            (narrow, without_sizes, op.name in NEED_BLOCK_COUNT),
+            (wide, exact, True),
+        ]
         for inputs, blur, constant_literals in forms:
             program, data = program_of(op, inputs, sample.attrs, blur, constant_literals)
             yield Trial(gf.Model(program), dict(zip(program.inputs, data, strict=True)))

@@ -73,6 +73,7 @@ ONNX = [
     ),
     Refusal("as_string", "ONNX fixes the spelling of plain integers only", _is_formatted),
     Refusal("non_max_suppression", "ONNX suppresses only by intersection", _is_soft_or_pairwise),
+    Refusal("non_max_suppression", r"no NonMaxSuppression on tensor\(double\)", on("float64")),
     Refusal("non_max_suppression", "ONNX needs all classes to share", _has_boxes_for_each_class),
     Refusal(
         "late_bound", "to be constant", lambda n: n.attrs["op"] in ("transpose", "reduce_join")
@@ -81,7 +82,7 @@ ONNX = [
     # These have no form on real and imaginary parts.
     Refusal(
         "sqrt pow log log1p expm1 sigmoid sign sin cos tan asin acos atan sinh cosh tanh asinh "
-        "acosh atanh equals not_equals reduce_prod bitcast scatter_nd einsum "
+        "acosh atanh equals not_equals reduce_prod bitcast scatter_nd "
         "cholesky lu qr solve triangular_solve matrix_determinant log_matrix_determinant",
         "needs .*complex",
         on_complex,

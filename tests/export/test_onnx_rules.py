@@ -43,8 +43,9 @@ def _assert_same(got, want, tolerance):
     if want is None:
         assert got is None
     elif isinstance(want, list):
-        for pair in zip(got, want, strict=True):
-            _assert_same(*pair, tolerance)
+        for item, wanted in zip(got, want, strict=True):
+            # ONNX has no unwritten places, so they hold zeros.
+            _assert_same(item, np.zeros_like(item) if wanted is None else wanted, tolerance)
     else:
         assert_close(as_array(got), want, tolerance)
 

@@ -12,7 +12,18 @@ from typing import Any, NamedTuple
 
 from graphferry import ops
 from graphferry.exporter.onnx.target import node as onnx_node
-from graphferry.graph import Graph, Node, Op, Primitive, TensorType, Value, rewrite
+from graphferry.graph import (
+    Composite,
+    Graph,
+    Node,
+    Op,
+    Primitive,
+    TensorType,
+    Value,
+    inline,
+    rewrite,
+    subgraph,
+)
 from graphferry.graph.dtypes import BOOL, FLOAT64, DType, is_complex, real_dtype
 
 
@@ -31,7 +42,7 @@ def _is_complex(x: Value) -> bool:
     return isinstance(x.type, TensorType) and is_complex(x.dtype)
 
 
-def _rule(node: Node, inputs: list[Value]) -> Value | None:
+def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
     if not any(map(_is_complex, (*inputs, *node.outputs))):
         return None
     args = [_parts(x) if _is_complex(x) else x for x in inputs]
@@ -42,9 +53,16 @@ def _rule(node: Node, inputs: list[Value]) -> Value | None:
     elif node.op in _LINEAR or (isinstance(node.op, Primitive) and node.op.moves):
         sides = ([x[side] if isinstance(x, Parts) else x for x in args] for side in (0, 1))
         result = Parts(*(node.op(*side, **node.attrs) for side in sides))
+    elif isinstance(op := node.op, Composite):
+        expansion, captures = subgraph(lambda: _listed(op.expand(inputs, node.attrs)))
+        return inline(expansion, captures, _rule)
     else:
         return None
     return ops.complex_from_parts(*result) if isinstance(result, Parts) else result
+
+
+def _listed(result: Value | tuple[Value, ...]) -> list[Value]:
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def _parts(x: Value) -> Parts | None:
@@ -131,7 +149,6 @@ _FORMS: dict[Op, Callable[..., Any]] = {
     ops.multiply: _product(ops.multiply),
     ops.matmul: _product(ops.matmul),
     ops.divide: _quotient,
-    ops.reciprocal: lambda z: _quotient(Parts(ops.ones_like(z.real), ops.zeros_like(z.real)), z),
     ops.exp: lambda z: Parts(*(ops.exp(z.real) * wave(z.imag) for wave in (ops.cos, ops.sin))),
     ops.fft: _fft,
     ops.rfft: _rfft,
