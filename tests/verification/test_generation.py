@@ -14,7 +14,7 @@ def sets(function, seed=0, **inputs):
 
 def test_sets_vary_in_size_and_hold_zeros_ties_and_negatives():
     found = [feeds["x"] for feeds in sets(lambda x: -x, x=("float32", (None, None, None, 3)))]
-    assert len({x.shape[0] for x in found}) > len({x.shape[1] for x in found}) == 3
+    assert len({x.shape[0] for x in found}) == len({x.shape[1] for x in found}) == 4
     assert any(x.shape[1] != x.shape[2] for x in found)
     assert all((x < 0).any() for x in found[:3])
     assert any((x == 0).any() and np.unique(x).size < x.size / 4 for x in found)

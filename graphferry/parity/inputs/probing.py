@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -18,11 +19,15 @@ _MOST_STEPS = 50_000
 """Nodes run in one attempt, beyond the graph's own count. A guess can make a loop endless."""
 STEP_COST = 2_000
 """What running a node costs, in elements computed."""
+_PRODUCTS_PER_ELEMENT = 256
+"""The multiplications in a matrix product that cost as much as one element of another op."""
+_MOST_REQUESTED = {"resize": 2**24, "tile": 2**24, "broadcast_to": 2**28}
+"""For ops that are told their size, the most that their second operand may multiply to."""
 _WINDOWED = {"conv", "max_pool", "max_pool_argmax", "avg_pool"}
 
 
-class TooManySteps(GraphFerryError):
-    """A loop ran for longer than a probe waits."""
+class OverBudget(GraphFerryError):
+    """A run takes longer, or needs larger tensors, than a probe allows."""
 
 
 class Obstacle(NamedTuple):
@@ -42,12 +47,13 @@ class Outcome:
 
     obstacle: Obstacle | None = None
     elements: int = 0
-    """The size of all the tensors that were computed from the inputs."""
+    """The size of all the tensors computed from the inputs, with a surcharge for products."""
     steps: int = 0
     empty: dict[Node, Any] = field(default_factory=dict)
-    """The nodes that made an empty tensor from full ones, each with its operands' shapes."""
-    collapsed: dict[tuple[Node, int], int] = field(default_factory=dict)
-    """Each node and spatial axis where just one window fitted, with the size of that axis."""
+    """The nodes that made an empty tensor from full ones, each with the sizes at fault."""
+    collapsed: dict[Node, Any] = field(default_factory=dict)
+    """The nodes where just one window fitted, each with the spatial sizes of its operand."""
+    empty_outputs: int = 0
     undefined: set[Node] = field(default_factory=set)
     """The nodes that gave NaN or infinity, or cast a float that the integer type cannot hold."""
 
@@ -56,22 +62,25 @@ class Outcome:
         return self.obstacle is None or self.obstacle.error is None
 
     @property
-    def degeneracy(self) -> tuple[int, int]:
+    def degeneracy(self) -> tuple[int, ...]:
         """Lower is better, and any number of collapsed axes is better than an empty tensor."""
-        return len(self.empty), 0 if self.empty else len(self.collapsed)
+        return self.empty_outputs, len(self.empty), 0 if self.empty else len(self.collapsed)
 
 
 class Probe:
     def __init__(self, graph: Graph) -> None:
         self.effort = 0
         """The work done so far. It stands in for time, so that a seed gives the same result."""
-        self._outcome = Outcome()
+        self.most_elements = math.inf
+        """What one run may compute."""
+        self._outcome, self._is_over_budget = Outcome(), False
         self._operands: Sequence[Any] = ()
         self._most_steps = _MOST_STEPS + sum(1 for _ in graph.walk())
         self._runner = _ProbingRunner(graph, self)
 
     def __call__(self, args: Sequence[Any]) -> Outcome:
         outcome = self._outcome = Outcome()
+        self._is_over_budget = False
         graph = self._runner.graph
         try:
             with seeded(0), np.errstate(all="ignore"):
@@ -79,12 +88,13 @@ class Probe:
         except InternalError:
             raise
         except GraphFerryError as error:
-            if outcome.steps > self._most_steps:
-                error = TooManySteps(str(error))
+            if self._is_over_budget:
+                error = OverBudget(str(error))  # a loop has restated it as its own
             position = self._runner.position
             reads = graph.nodes[position].inputs
             outcome.obstacle = Obstacle(position, reads, self._operands, error)
             return outcome
+        outcome.empty_outputs = sum(isinstance(y, np.ndarray) and not y.size for y in results)
         if spoilt := [v for v, y in zip(graph.outputs, results, strict=True) if _has_nan(y)]:
             outcome.obstacle = Obstacle(len(graph.nodes), spoilt)
         return outcome
@@ -92,10 +102,17 @@ class Probe:
     def run(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         outcome, self._operands = self._outcome, operands
         outcome.steps += 1
-        if outcome.steps > self._most_steps:
-            raise TooManySteps("the model takes too long on these inputs")
+        most = _MOST_REQUESTED.get(node.op.name)
+        if (
+            outcome.steps > self._most_steps
+            or outcome.elements > self.most_elements
+            or (most and math.prod(operands[1].ravel().tolist()) > most)
+        ):
+            self._is_over_budget = True
+            raise OverBudget("the model takes too long on these inputs")
         results = run_node(node, operands)
         elements = sum(getattr(result, "size", 0) for result in results)
+        elements += _products(node.op.name, operands, results) // _PRODUCTS_PER_ELEMENT
         self.effort += STEP_COST + elements
         if not all(value.is_constant for value in node.inputs):
             outcome.elements += elements
@@ -109,11 +126,11 @@ class Probe:
             # Integer slices are mostly shape arithmetic, where an empty one is meant.
             is_data = is_float(result.dtype) or result.ndim > 1 or name == "range"
             if is_data and name != "nonzero" and all(getattr(x, "size", 0) for x in operands):
-                outcome.empty[node] = [x.tolist() if x.size == 1 else x.shape for x in operands]
+                outcome.empty[node] = _too_short(operands, result)
         elif name in _WINDOWED:
-            for axis in range(1, result.ndim - 1):
-                if result.shape[axis] == 1 < operands[0].shape[axis]:
-                    outcome.collapsed[node, axis] = operands[0].shape[axis]
+            before, after = operands[0].shape[1:-1], result.shape[1:-1]
+            if math.prod(after) == 1 < math.prod(before):
+                outcome.collapsed[node] = before
         if _is_undefined(name, operands[0], result):
             outcome.undefined.add(node)
 
@@ -142,6 +159,19 @@ class _ProbingRunner(Runner):
             for value in self._finished[position]:
                 del values[value]
         return read(self.graph.outputs)
+
+
+def _too_short(operands: Sequence[Any], result: Any) -> list[Any]:
+    """The first operand's sizes along the axes where `result` is empty, or else all that is known."""
+    if np.ndim(operands[0]) == result.ndim:
+        return [n for n, left in zip(operands[0].shape, result.shape, strict=True) if not left]
+    return [x.tolist() if x.size == 1 else x.shape for x in operands]
+
+
+def _products(op_name: str, operands: Sequence[Any], results: Sequence[Any]) -> int:
+    if op_name == "matmul":
+        return int(results[0].size * operands[0].shape[-1])
+    return results[0].size * math.prod(operands[1].shape[:-1]) if op_name == "conv" else 0
 
 
 def _is_undefined(op_name: str, operand: Any, result: Any) -> bool:

@@ -244,12 +244,14 @@ def _strings(
         from PIL import Image
 
         # TensorFlow's decoders each read every format, and this one has only one right answer.
-        Image.fromarray(random.integers(0, 256, (48, 64, 3), np.uint8)).save(file, "PNG")
+        pixels = _scaled(np.dtype("uint8"), (48, 64, 3), Domain(), Style.PIXELS, random)
+        Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
         return [file.getvalue()]
     if "sound" in domain.traits:
+        peak = {Style.EDGES: 30, Style.OFFSETS: 2**15}.get(style, 9000)
         with wave.open(file, "wb") as sound:
             sound.setparams((1, 2, 16000, 0, "NONE", ""))
-            sound.writeframes(random.integers(-9000, 9000, 16000).astype("<i2").tobytes())
+            sound.writeframes(random.integers(-peak, peak, 16000).astype("<i2").tobytes())
         return [file.getvalue()]
     if "record" in domain.traits or style is Style.ZEROS:
         return [b""]

@@ -7,7 +7,8 @@ run are then doubled until no tensor is empty and more than one window fits.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from graphferry.graph.types import tensor_type
 from graphferry.limits import LimitExceeded
 from graphferry.parity.inputs.domains import input_domains
 from graphferry.parity.inputs.inversion import ancestors
-from graphferry.parity.inputs.probing import Obstacle, Outcome, Probe, TooManySteps
+from graphferry.parity.inputs.probing import Obstacle, Outcome, OverBudget, Probe
 from graphferry.parity.inputs.sampling import Style, draw, vocabulary_of
 from graphferry.parity.inputs.thresholds import Aim, Thresholds
 
@@ -28,13 +29,15 @@ Shape = tuple[int, ...]
 Key = tuple[str, Any]
 Guess = Mapping[Key, Any]
 """Choices by key: ("style", input), ("shape", input) if its rank is open, and ("size", label)."""
+Growth = Callable[[Guess], Guess]
 
 USUAL_BATCH, USUAL_SIZE = 2, 8
-_COMMON_SIZES = (32, 64, 224, 28, 299, 3, 1, 1024, 16000)
+_COMMON_SIZES = (32, 64, 224, 28, 299, 3, 1024, 16000, 1)
 _PLAINER_STYLES = (Style.SMALL, Style.COUNTING, Style.ONES, Style.ZEROS)
 _MOST_GUESSED_ELEMENTS = 2**22
 _MOST_ELEMENTS = 2**28
 _MOST_ATTEMPTS = 400
+_MOST_DOUBLINGS = 6
 _MOST_EFFORT = 4 * 10**8
 _MOST_GROWN_ELEMENTS = 2 * 10**7
 """Sizes are not doubled again once a run computes this many elements."""
@@ -129,8 +132,31 @@ class Search:
         found = self._furthest(self.attempt(start))
         if found.outcome.obstacle and isinstance(found.outcome.obstacle.error, LimitExceeded):
             raise found.outcome.obstacle.error
-        grown = self._grown(found) if found.outcome.ran else found
-        return found if grown is found else self._furthest(grown)
+        if not found.outcome.ran:
+            return found
+        if (grown := self._grown(found)) is not found:
+            found = self._furthest(grown)
+        return self._with_lower_settings(found)
+
+    def settings(self, guess: Guess) -> list[str]:
+        """The inputs that hold a few numbers, such as a threshold or a rate, beside larger ones."""
+        shapes = {name: self.shape(guess, name) for name in self.types}
+        few = [
+            name
+            for name, s in shapes.items()
+            if len(s) < 2 and not self.open_axes[name] and math.prod(s) <= 4
+        ]
+        return few if len(few) < len(shapes) else []
+
+    def _with_lower_settings(self, attempt: Attempt) -> Attempt:
+        """An output may be empty because no score passed a threshold that the caller sets."""
+        for name in self.settings(attempt.guess):
+            if not attempt.outcome.empty_outputs or self.probe.effort >= _MOST_EFFORT:
+                break
+            other = self.attempt({**attempt.guess, ("style", name): Style.TINY})
+            if not other.outcome.obstacle and other.outcome.degeneracy < attempt.outcome.degeneracy:
+                attempt = other
+        return attempt
 
     def _furthest(self, attempt: Attempt) -> Attempt:
         best, furthest = attempt, -1
@@ -155,31 +181,40 @@ class Search:
     def _grown(self, attempt: Attempt) -> Attempt:
         """`attempt`, or one with larger sizes if that has fewer empty tensors and lone windows."""
         best = attempt
-        while any(attempt.outcome.degeneracy) and attempt.outcome.elements < _MOST_GROWN_ELEMENTS:
-            larger = (self.attempt(g) for g in self.doubled(attempt.guess) if self.is_small(g))
-            # A size that the doubling leaves as it was is fixed by the model.
+        while attempt.outcome.empty or attempt.outcome.collapsed:
             before = attempt.outcome.empty, attempt.outcome.collapsed
-            changed = (a for a in larger if (a.outcome.empty, a.outcome.collapsed) != before)
-            if (following := next((a for a in changed if a.outcome.ran), None)) is None:
+            for growth in self.growths(attempt.guess):
+                larger = self.enlarged(attempt, growth)
+                # What stays as it was has its size from elsewhere.
+                if larger and (larger.outcome.empty, larger.outcome.collapsed) != before:
+                    attempt = larger
+                    break
+            else:
                 break
-            attempt = following
             if attempt.outcome.degeneracy < best.outcome.degeneracy:
                 best = attempt
         return best
 
-    def doubled(self, guess: Guess) -> Iterator[Guess]:
-        """`guess` with some sizes doubled, which keeps multiples and sums of sizes true."""
+    def growths(self, guess: Guess) -> Iterator[Growth]:
+        """Ways to make the inputs larger, the likeliest first."""
         inner, first = self.inner_keys, self.batch_keys
         # The last or the second axis may hold channels, and the first may be time or height.
         groups = [inner, inner[:-1], inner[1:], first + inner, *([key] for key in inner[:4])]
         for group in dict.fromkeys(tuple(group) for group in groups if group):
-            yield {**guess, **{key: 2 * guess[key] for key in group}}
-        shapes = {key: shape for key, shape in guess.items() if key[0] == "shape" and shape[1:]}
-        for stop in (-1, None) if shapes else ():
-            longer = {key: list(shape) for key, shape in shapes.items()}
-            for shape in longer.values():
-                shape[1:stop] = [2 * size for size in shape[1:stop]]
-            yield {**guess, **{key: tuple(shape) for key, shape in longer.items()}}
+            yield partial(_doubled_sizes, group)
+        if unranked := [key for key, shape in guess.items() if key[0] == "shape" and shape[1:]]:
+            yield from (partial(_doubled_shapes, unranked, stop) for stop in (-1, None))
+
+    def enlarged(self, attempt: Attempt, growth: Growth) -> Attempt | None:
+        """The next size that runs. A model that needs multiples of 32 rejects several on the way."""
+        for _ in range(_MOST_DOUBLINGS):
+            guess = growth(attempt.guess)
+            is_affordable = attempt.outcome.elements < _MOST_GROWN_ELEMENTS and self.is_small(guess)
+            if not is_affordable or self.probe.effort >= _MOST_EFFORT:
+                break
+            if (attempt := self.attempt(guess)).outcome.ran:
+                return attempt
+        return None
 
     def _changes(self, guess: Guess, obstacle: Obstacle) -> Iterator[Guess]:
         """What might get past `obstacle`, the likeliest first."""
@@ -190,7 +225,7 @@ class Search:
             yield from ({("style", name): Style.SMALL} for name in names)
             yield {("style", name): Style.SMALL for name in names}
             return
-        if isinstance(obstacle.error, TooManySteps):
+        if isinstance(obstacle.error, OverBudget):
             # Each of these attempts is slow, and sizes seldom decide whether a loop ends.
             for style in (Style.SMALL, Style.ONES):
                 yield {("style", name): style for name in names}
@@ -204,17 +239,31 @@ class Search:
         first, inner = self._size_keys(names)
         groups = [[key] for key in inner[::-1]] + [inner, inner[:-1], first]
         groups = [group for group in groups + [[key] for key in first] if group]
-        yield from (dict.fromkeys(group, size) for group in groups for size in sizes)
+        yield from (dict.fromkeys(group, size) for group in groups for size in sizes if size > 1)
         if len(arrays) == 2 and arrays[0].size and arrays[1].ndim == 2:
             # Features were flattened for a dense layer, which tells how many there should be.
             ratio = arrays[1].shape[0] / arrays[0].shape[-1] if arrays[0].ndim else 1
             for group in groups:
                 yield {key: max(1, round(guess[key] * ratio ** (1 / len(group)))) for key in group}
         yield from (dict.fromkeys(g, n) for n in _COMMON_SIZES for g in (inner, inner[:-1]))
+        # A size of 1 broadcasts against any other, so it often runs where it was never meant.
+        yield from (dict.fromkeys(group, 1) for group in groups if 1 in sizes)
         yield from (dict.fromkeys(first, size) for size in (1, 4, 12, 224))
         for style in _PLAINER_STYLES:
             yield from ({("style", name): style} for name in names)
             yield {("style", name): style for name in names}
+
+
+def _doubled_sizes(keys: Sequence[Key], guess: Guess) -> Guess:
+    """Doubling keeps a size a multiple of what it was, and the sum of two others."""
+    return {**guess, **{key: 2 * guess[key] for key in keys}}
+
+
+def _doubled_shapes(keys: Sequence[Key], stop: int | None, guess: Guess) -> Guess:
+    shapes = {key: list(guess[key]) for key in keys}
+    for shape in shapes.values():
+        shape[1:stop] = [2 * size for size in shape[1:stop]]
+    return {**guess, **{key: tuple(shape) for key, shape in shapes.items()}}
 
 
 def _open_axes(name: str, type: Type) -> dict[int, Key]:
