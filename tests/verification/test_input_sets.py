@@ -194,6 +194,7 @@ def upsampled(x, times):
         (lambda x: ops.conv(x, floats(400, 1, 2), 160), (None, None, 1)),
         (lambda x: ops.conv(x[None], floats(5, 5, 3, 2), 3), (None, None, 3)),
         (lambda x: x + upsampled(pooled(x, 5), 5), (None, None, None, 1)),
+        (lambda x: pooled(x[:, ::32], 2), (None, None, None, 1)),
         (lambda x: x[:, 20:], (None, None, 2)),
     ],
 )

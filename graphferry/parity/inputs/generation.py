@@ -63,7 +63,7 @@ class _FurtherSets:
         has_keys = search.thresholds.has(Aim.KEYS)
         self.key_aims = (Aim.MOST_KEYS, Aim.KEYS) if has_keys else (Aim.KEYS,)
         # Values can decide sizes, as a scale does for a resize.
-        search.probe.most_elements = 8 * max(usual.outcome.elements, _THRESHOLD_BUDGET)
+        search.probe.most_elements = max(8 * usual.outcome.elements, 2 * _THRESHOLD_BUDGET)
 
     def of_model(self) -> Iterator[FeedSet]:
         yield from self._edges(3)

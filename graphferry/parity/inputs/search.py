@@ -182,15 +182,10 @@ class Search:
         """`attempt`, or one with larger sizes if that has fewer empty tensors and lone windows."""
         best = attempt
         while attempt.outcome.empty or attempt.outcome.collapsed:
-            before = attempt.outcome.empty, attempt.outcome.collapsed
-            for growth in self.growths(attempt.guess):
-                larger = self.enlarged(attempt, growth)
-                # What stays as it was has its size from elsewhere.
-                if larger and (larger.outcome.empty, larger.outcome.collapsed) != before:
-                    attempt = larger
-                    break
-            else:
+            larger = (self._enlarged(attempt, growth) for growth in self.growths(attempt.guess))
+            if (following := next(filter(None, larger), None)) is None:
                 break
+            attempt = following
             if attempt.outcome.degeneracy < best.outcome.degeneracy:
                 best = attempt
         return best
@@ -205,14 +200,19 @@ class Search:
         if unranked := [key for key, shape in guess.items() if key[0] == "shape" and shape[1:]]:
             yield from (partial(_doubled_shapes, unranked, stop) for stop in (-1, None))
 
-    def enlarged(self, attempt: Attempt, growth: Growth) -> Attempt | None:
-        """The next size that runs. A model that needs multiples of 32 rejects several on the way."""
+    def _enlarged(self, attempt: Attempt, growth: Growth) -> Attempt | None:
+        """The next size that runs and enlarges what was too small, if `growth` leads to one.
+
+        A model with a stride of 32 may reject several sizes on the way, or round them all to 1.
+        """
+        before = attempt.outcome.empty, attempt.outcome.collapsed
         for _ in range(_MOST_DOUBLINGS):
             guess = growth(attempt.guess)
             is_affordable = attempt.outcome.elements < _MOST_GROWN_ELEMENTS and self.is_small(guess)
             if not is_affordable or self.probe.effort >= _MOST_EFFORT:
                 break
-            if (attempt := self.attempt(guess)).outcome.ran:
+            attempt = self.attempt(guess)
+            if attempt.outcome.ran and (attempt.outcome.empty, attempt.outcome.collapsed) != before:
                 return attempt
         return None
 
