@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
 
 
 class GraphFerryError(Exception):
@@ -24,11 +27,12 @@ class InternalError(GraphFerryError):
 
     keeps_class = True
 
-
-class NodeError(GraphFerryError):
-    """A failure whose message already names the source node."""
-
-    names_node = True
+    @classmethod
+    def from_exception(cls, error: BaseException, where: str = "") -> InternalError:
+        return cls(
+            f"{where}{': ' if where else ''}unexpected {printable(_described(error))}\n"
+            "This is a bug in graphferry. Please report it with the traceback, which --debug shows."
+        )
 
 
 class NoOpNameFoundException(GraphFerryError):
@@ -65,22 +69,16 @@ class NoOpNameFoundException(GraphFerryError):
         return cls("\n".join([headline, *rows, *advice]), ops)
 
 
-BAD_DATA = (
-    ValueError,
-    TypeError,
-    LookupError,
-    ArithmeticError,
-    AttributeError,
-    AssertionError,
-    MemoryError,
-    RecursionError,
-)
-"""What code raises when a file has chosen its arguments, and chosen them badly."""
+BAD_DATA = (ValueError, IndexError, ArithmeticError, MemoryError, RecursionError)
+"""How NumPy and Python reject shapes, indices and numbers that a model has chosen badly."""
+
+BUGS = (TypeError, AttributeError, AssertionError, NameError, KeyError, StopIteration, RuntimeError)
+"""What faulty code raises. Input that could lead to one of these has to be checked beforehand."""
 
 
 @contextmanager
 def refusing_damage() -> Iterator[None]:
-    """Around the reading of a model: whatever no check has named is still a refusal."""
+    """Around the reading of a model: bad data is a refusal, and a bug is an `InternalError`."""
     try:
         yield
     except OSError as error:
@@ -90,26 +88,84 @@ def refusing_damage() -> Iterator[None]:
         raise GraphFerryError(
             f"the model is damaged, or has a form that is not supported: {_cause(error)}"
         ) from error
+    except BUGS as error:
+        raise restated("while reading the model", error) from error
 
 
-def _cause(error: Exception) -> str:
+@contextmanager
+def suppress_refusal() -> Iterator[None]:
+    """Like `suppress(GraphFerryError)`, but an `InternalError` comes through."""
+    try:
+        yield
+    except InternalError:
+        raise
+    except GraphFerryError:
+        pass
+
+
+def is_builtin(function: Callable[..., Any]) -> bool:
+    """Whether `function` is graphferry's own code."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.partition(".")[0] == "graphferry"
+
+
+def as_extension(function: Callable[..., Any], description: str) -> Callable[..., Any]:
+    """Wrap a user's `function`, so that what it raises is not taken for a bug in graphferry."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault("graphferry_extension", description)
+            raise
+
+    return call
+
+
+def is_bug(error: BaseException) -> bool:
+    """Whether graphferry is at fault, and not the model, the machine or a user's extension."""
+    if isinstance(error, GraphFerryError):
+        return isinstance(error, InternalError)
+    return not isinstance(error, (*BAD_DATA, OSError)) and not _extension(error)
+
+
+def _extension(error: BaseException) -> str | None:
+    return getattr(error, "graphferry_extension", None)
+
+
+def _cause(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     if isinstance(error, RecursionError):
         return "calls, conditionals and loops are nested too deeply for Python's recursion limit"
-    return repr(error) if isinstance(error, KeyError) else str(error) or repr(error)
+    if not isinstance(error, GraphFerryError) and (extension := _extension(error)):
+        return f"{extension} raised {_described(error)}"
+    return str(error) or repr(error)
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def restated(where: str, error: BaseException) -> GraphFerryError:
+    """`error` as a `GraphFerryError` whose message starts with `where`."""
+    if isinstance(error, GraphFerryError) and error.keeps_class:
+        return type(error)(f"{where}: {error}")
+    if is_bug(error):
+        return InternalError.from_exception(error, where)
+    return GraphFerryError(f"{where}: {_cause(error)}")
 
 
 def at_node(name: str, op_type: str, error: Exception) -> GraphFerryError:
     """`error`, restated to name the source node where it arose."""
     if isinstance(error, GraphFerryError) and error.names_node:
-        return error
+        # A copy, since raising an error from itself would lose its cause.
+        return copy.copy(error)
     where = f"node {name!r} ({printable(op_type)})" if name else printable(op_type)
-    if isinstance(error, GraphFerryError) and error.keeps_class:
-        restated = type(error)(f"{where}: {error}")
-        restated.names_node = True
-        return restated
-    return NodeError(f"{where}: {_cause(error)}")
+    named = restated(where, error)
+    named.names_node = True
+    return named
 
 
 def printable(text: str) -> str:

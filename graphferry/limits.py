@@ -32,7 +32,7 @@ class Limits:
     folded_total_bytes: int = 2**29
     """All of those together."""
     loop_iterations: int = 10_000_000
-    """Iterations of one loop."""
+    """Iterations of one run of a loop, together with those of the loops inside it."""
 
     def check(self, limit: str, amount: int, what: str) -> None:
         """Refuse `what` if `amount` exceeds the field named `limit`."""

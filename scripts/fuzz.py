@@ -1,14 +1,15 @@
-"""Damage the models of case folders at random, and report what is not refused cleanly.
+"""Damage models at random, and report what is not refused cleanly.
 
-    python -m scripts.fuzz CASE... [--seconds 240] [--seed 0] [--keep DIR]
+    python -m scripts.fuzz [CASE...] [--onnx-node-tests] [--seconds 240] [--seed 0] [--keep DIR]
 
-A finding is an exception other than a GraphFerryError, a hang, exhausted memory, or a changed
-result from a file that has checksums. The mutant behind each kind of finding is kept.
+A finding is an InternalError, an exception other than a GraphFerryError, a hang, exhausted memory,
+or a changed result from a file that has checksums. The mutant behind each kind of finding is kept.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import random
 import re
 import resource
@@ -17,8 +18,8 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ import onnx
 
 import graphferry as gf
 from graphferry.api.array_files import read_npz
+from graphferry.errors import suppress_refusal
 from graphferry.formats.tensorflow.schema import message
+from graphferry.graph.dtypes import as_dtype
+from graphferry.graph.types import compatible
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
-from tests.robustness.mutation import damaged_bytes, damaged_message
+from tests.robustness.mutation import damage_ferry, damaged_bytes, damaged_message, retyped_message
 
 MOST_SECONDS = 10
 MOST_BYTES = 4 << 30
@@ -56,54 +60,105 @@ def model_in(case: Path) -> Path:
 
 def results_of(model: Path, case: Path) -> dict[str, Any]:
     outputs = list(read_npz(case / "expected.npz"))
-    return gf.load(model, outputs=outputs).run(read_npz(case / "inputs.npz"), 0)
+    loaded, feeds = gf.load(model, outputs=outputs), read_npz(case / "inputs.npz")
+    for name in feeds.keys() & loaded.inputs.keys():
+        feeds[name] = fitted(feeds[name], loaded.inputs[name])
+    return loaded.run(feeds, 0)
 
 
-def mutate(model: Path, rng: random.Random) -> Path:
-    """Damage one of the model's files, and return it."""
+def fitted(feed: Any, type: Any) -> Any:
+    """`feed` in the form that the mutant declares, so that it is not refused at the door."""
+    if not isinstance(type, gf.TensorType) or not isinstance(feed, np.ndarray):
+        return feed
+    if type.shape is not None and not compatible(type.shape, feed.shape):
+        shape = [1 if size is None else size for size in type.shape]
+        feed = np.resize(feed, shape) if math.prod(filter(None, shape)) < 10**4 else feed
+    if as_dtype(feed.dtype) != type.dtype:
+        return np.full(feed.shape, b"1" if type.dtype.hasobject else 1, type.dtype)
+    return feed
+
+
+def mutate(model: Path, rng: random.Random) -> bool:
+    """Damage one of the model's files, and tell whether a checksum should reveal it."""
     path = rng.choice(sorted(filter(Path.is_file, [model, *model.rglob("*")])))
+    if path.suffix == ".ferry" and rng.random() < 0.9:
+        damage_ferry(path, rng)
+        return False
     content = path.read_bytes() or b"\0"
     kind = message("MetaGraphDef") if path.suffix == ".meta" else MESSAGES.get(path.name)
-    if kind and rng.random() < 0.8:
-        content = damaged_message(kind.FromString(content), rng).SerializeToString()
+    if kind and rng.random() < 0.9:
+        damaged = rng.choice([damaged_message, damaged_message, retyped_message])
+        content = damaged(kind.FromString(content), rng).SerializeToString()
     else:
         content = damaged_bytes(content, rng)
     path.unlink()
     path.write_bytes(content)
-    return path
+    return bool(CHECKSUMMED.fullmatch(path.suffix))
+
+
+def finding(error: BaseException) -> str:
+    """The last line of graphferry that `error` passed, its class and, after a tab, its message."""
+    while isinstance(error, gf.GraphFerryError) and error.__cause__:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    last = ([frame for frame in frames if "graphferry" in Path(frame.filename).parts] or frames)[-1]
+    place = "/".join(Path(last.filename).parts[-2:])
+    return f"{place}:{last.lineno} {type(error).__name__}\t{error!s:.160}"
 
 
 def trial(case: Path, folder: Path, rng: random.Random) -> str:
     """The outcome for one mutant made in `folder`: "ran", "refused", or else a finding."""
     shutil.copytree(case, folder, copy_function=shutil.copyfile)
     model = model_in(folder)
-    if rng.random() < 0.1:
-        outputs = list(read_npz(case / "expected.npz"))
-        gf.load(model, outputs=outputs).save(model := folder / "model.ferry")
-    damaged = mutate(model, rng)
     signal.alarm(MOST_SECONDS)
     try:
-        with suppress(gf.GraphFerryError):
+        if rng.random() < 0.25:
+            with suppress_refusal():
+                outputs = list(read_npz(case / "expected.npz"))
+                gf.load(model, outputs=outputs).save(folder / "model.ferry")
+                model = folder / "model.ferry"
+        is_checksummed = mutate(model, rng)
+        with suppress_refusal():
             open_source(model).survey(Request())
         results = results_of(model, case)
-        if CHECKSUMMED.fullmatch(damaged.suffix):
+        if is_checksummed:
             np.testing.assert_equal(results, results_of(model_in(case), case))
     except gf.GraphFerryError as error:
-        return f"{case.name}: {error}" if "out of memory" in str(error) else "refused"
+        is_finding = isinstance(error, gf.InternalError) or "out of memory" in str(error)
+        return finding(error) if is_finding else "refused"
     except (Exception, Hang) as error:
-        return f"{case.name}: {error!r}"
+        return finding(error)
     finally:
         signal.alarm(0)
     return "ran"
 
 
+def onnx_node_cases(folder: Path) -> list[Path]:
+    """The node tests that come with onnx, as case folders, if their inputs are plain arrays."""
+    from onnx.backend.test.case.node import collect_testcases
+
+    for test in () if folder.exists() else collect_testcases():
+        graph, feeds = test.model.graph, test.data_sets[0][0]
+        if all(isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "biufc" for x in feeds):
+            (case := folder / test.name).mkdir(parents=True)
+            onnx.save(test.model, case / "model.onnx")
+            names = (info.name for info in graph.input)
+            np.savez(case / "inputs.npz", **dict(zip(names, feeds, strict=False)))
+            np.savez(case / "expected.npz", **{info.name: 0 for info in graph.output})
+    return sorted(folder.iterdir())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="+", type=Path, metavar="CASE")
+    parser.add_argument("cases", nargs="*", type=Path, metavar="CASE")
+    parser.add_argument("--onnx-node-tests", action="store_true", help="damage those too")
     parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, default=Path("fuzz-findings"), metavar="DIR")
     args = parser.parse_args()
+    cases = args.cases + (onnx_node_cases(args.keep / "onnx") if args.onnx_node_tests else [])
+    if not cases:
+        parser.error("give case folders, or --onnx-node-tests")
 
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     signal.signal(signal.SIGALRM, _time_is_up)
@@ -114,10 +169,12 @@ def main() -> None:
         name = f"{args.seed}-{outcomes.total()}"
         rng = random.Random(name)
         with tempfile.TemporaryDirectory() as scratch:
-            outcome = trial(rng.choice(args.cases), Path(scratch, name), rng)
-            if outcome not in ("ran", "refused", *outcomes):
-                print(shutil.copytree(Path(scratch, name), args.keep / name), outcome, flush=True)
-        outcomes[outcome] += 1
+            case = rng.choice(cases)
+            kind, _, detail = trial(case, Path(scratch, name), rng).partition("\t")
+            if kind not in ("ran", "refused", *outcomes):
+                shutil.copytree(Path(scratch, name), args.keep / name, dirs_exist_ok=True)
+                print(f"{name} ({case.name}) {kind}: {detail}", flush=True)
+        outcomes[kind] += 1
     total, ran, refused = outcomes.total(), outcomes["ran"], outcomes["refused"]
     findings = total - ran - refused
     print(f"{total} mutants: {ran} ran, {refused} refused, {findings} findings")

@@ -269,7 +269,8 @@ def nested(depth, wrap, core):
 
 
 def conditional(graph):
-    return {"inputs": 0, "nodes": [{"op": "if", "outputs": 1, "graphs": {"then_branch": graph}}]}
+    node = {"op": "if", "inputs": [], "outputs": 1, "graphs": {"then_branch": graph}}
+    return {"inputs": 0, "nodes": [node], "outputs": [], "names": {}}
 
 
 @pytest.mark.parametrize(

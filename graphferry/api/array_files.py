@@ -25,7 +25,17 @@ from graphferry.graph.feeds import spelling
 from graphferry.graph.types import TensorType, Type
 from graphferry.importer.paths import inside_folder
 
-DAMAGE = (*BAD_DATA, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+DAMAGE = (
+    *BAD_DATA,
+    TypeError,
+    KeyError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+)
+"""What NumPy's and Python's own readers raise for a damaged file."""
 
 
 def read_feeds(

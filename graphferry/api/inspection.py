@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request, SourceModel, Survey
@@ -37,6 +37,8 @@ def inspect(source: Any, request: Request) -> Inspection:
     names = list(request.outputs or survey.outputs)
     try:
         program = opened.translate(replace(request, outputs=names))
+    except InternalError:
+        raise
     except GraphFerryError as error:
         if len(names) == 1:
             return Inspection(survey, survey.inputs, [Output(names[0], blocker=error)])
@@ -52,6 +54,8 @@ def inspect(source: Any, request: Request) -> Inspection:
 def _alone(source: SourceModel, request: Request, name: str) -> Output:
     try:
         program = source.translate(replace(request, outputs=[name]))
+    except InternalError:
+        raise
     except GraphFerryError as error:
         return Output(name, blocker=error)
     return Output(name, program.graph.outputs[0].type)

@@ -18,7 +18,7 @@ import distributed
 from distributed.utils import silence_logging_cmgr
 
 from graphferry.batches.work import Compute, Finished, Part, Work
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.limits import LIMITS
 
 _PARTS_PER_THREAD = 2
@@ -86,6 +86,8 @@ def on_cluster(work: Work, scheduler: str | None, workers: int | None) -> Iterat
         stack.callback(_leave, client, name)
         try:
             client.register_plugin(_Installed(work), name=name)
+        except InternalError:
+            raise
         except (ImportError, GraphFerryError) as error:
             raise GraphFerryError(
                 f"the cluster cannot load the model: {error}\n"

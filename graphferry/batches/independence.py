@@ -28,7 +28,7 @@ from graphferry.batches.facts import (
 )
 from graphferry.batches.numbering import slope_of, with_guards
 from graphferry.batches.rules import GROWTH_RULES, RULES, SEQUENCE_RULES, broadcasting
-from graphferry.errors import BAD_DATA, GraphFerryError, counted
+from graphferry.errors import BAD_DATA, GraphFerryError, InternalError, counted
 from graphferry.graph import Graph, Node, TensorType, Value, constant, rewrite
 from graphferry.graph.dtypes import Array
 from graphferry.graph.interpreter import last_uses, run_node
@@ -62,6 +62,8 @@ def prove_independent(
     try:
         graph = program.graph if trial.rows == 1 else _in_primitives(program.graph, args, streamed)
         outputs = _one_row(model, feeds) if trial.rows == 1 else _many(graph, args, streamed, trial)
+    except InternalError:
+        raise
     except GraphFerryError as error:
         raise _refusal(f"it fails on a trial of {counted(trial.rows, 'row')}: {error}") from error
     results = {}
@@ -203,6 +205,8 @@ def _facts(step: Step) -> Sequence[Fact]:
         if rule and has_rows:
             return _at_every_size(step, rule(step))
         return _without_rows(step)
+    except InternalError:
+        raise
     except (GraphFerryError, *BAD_DATA) as error:
         raise Unproven(f"only fits some numbers of rows: {error}") from None
 

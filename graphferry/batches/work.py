@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.api.model import Model
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, restated
 from graphferry.graph.dtypes import Array
 from graphferry.graph.types import format_shape
 
@@ -58,7 +58,5 @@ class Work:
                         f"not {format_shape(expected)}, so the batches cannot be joined"
                     )
         except GraphFerryError as error:
-            raise GraphFerryError(
-                f"rows {rows[0]} to {rows[-1]} of {part.shard}: {error}"
-            ) from error
+            raise restated(f"rows {rows[0]} to {rows[-1]} of {part.shard}", error) from error
         return results

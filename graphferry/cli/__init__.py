@@ -22,7 +22,7 @@ from graphferry.cli.options import DEBUG, debug_option
 from graphferry.cli.printing import tell
 from graphferry.cli.run import run
 from graphferry.cli.verify import verify
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError, is_bug
 
 
 class _Terminated(KeyboardInterrupt):
@@ -51,22 +51,21 @@ class _Commands(click.Group):
         except (Exception, KeyboardInterrupt) as error:
             if ctx.meta.get(DEBUG):
                 tell(traceback.format_exc())
-            tell(f"error: {_explained(error)}")
-            statuses: dict[type, int] = {KeyboardInterrupt: 130, _Terminated: 143}
-            ctx.exit(statuses.get(type(error), 2))
+            message, status = _explained(error)
+            tell(f"error: {message}")
+            ctx.exit(status)
 
 
-def _explained(error: BaseException) -> str:
-    if isinstance(error, GraphFerryError | OSError):
-        return str(error)
+def _explained(error: BaseException) -> tuple[str, int]:
+    """The message and the exit status. 70 is EX_SOFTWARE in sysexits.h."""
     if isinstance(error, KeyboardInterrupt):
-        return "interrupted"
+        return "interrupted", 143 if isinstance(error, _Terminated) else 130
     if isinstance(error, MemoryError):
-        return "out of memory"
-    return (
-        f"unexpected {type(error).__name__}: {error}\n"
-        "This is a fault in graphferry; --debug shows where."
-    )
+        return "out of memory", 2
+    if isinstance(error, GraphFerryError | OSError):
+        return str(error), 70 if is_bug(error) else 2
+    # Bad data has become a refusal by now, so even a ValueError is our own fault.
+    return str(InternalError.from_exception(error)), 70
 
 
 @click.group(
@@ -80,5 +79,5 @@ def main() -> None:
     """Run, convert and check TensorFlow and ONNX models, without TensorFlow.
 
     Start with `graphferry inspect MODEL`.
-    Exit status: 0 done, 1 results differ, 2 refused or misused.
+    Exit status: 0 done, 1 results differ, 2 refused or misused, 70 a bug in graphferry.
     """

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.limits import LIMITS
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class ModelChoice:
         try:
             return Imported.open(self.path, self.request())
         except GraphFerryError as error:
-            if any(
+            if not isinstance(error, InternalError) and any(
                 name.endswith(_FILE_SUFFIXES) and repr(name) in str(error) for name in self.output
             ):
                 raise GraphFerryError(f"{error}\n{OUTPUT_IS_A_TENSOR}") from error

@@ -15,7 +15,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError, NoOpNameFoundException, counted, printable
+from graphferry.errors import (
+    GraphFerryError,
+    InternalError,
+    NoOpNameFoundException,
+    counted,
+    printable,
+)
 from graphferry.graph import (
     Composite,
     Graph,
@@ -147,6 +153,8 @@ class Translation:
                 return None
             try:
                 replacement, captures = self._replacement(node, inputs)
+            except InternalError:
+                raise
             except (Inexpressible, GraphFerryError) as error:
                 self.blocked.setdefault(current_builder().source, f"{node.op.name}: {error}")
                 return native("", inputs, {}, list(node.outputs))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphferry.errors import BAD_DATA, GraphFerryError, at_node
+from graphferry.errors import BAD_DATA, BUGS, GraphFerryError, at_node
 from graphferry.graph.core import Graph, Node, Source, Value
 from graphferry.graph.types import Type
 from graphferry.limits import LIMITS
@@ -109,7 +109,7 @@ class Builder:
         outer, self.source = self.source, source
         try:
             yield
-        except (GraphFerryError, *BAD_DATA) as error:
+        except (GraphFerryError, *BAD_DATA, *BUGS) as error:
             if not source.op_type:
                 raise
             raise at_node(*source, error) from error

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
 from graphferry.errors import GraphFerryError
 
 Array = np.ndarray[Any, Any]
+Integers = Annotated[Array, "integers"]
+"""Annotates a kernel's indices or sizes. A call of the op refuses any other dtype for them."""
 DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphferry.errors import BAD_DATA, GraphFerryError
+from graphferry.errors import is_bug
 from graphferry.graph.builder import Builder
 from graphferry.graph.core import Graph, Value
 from graphferry.graph.dtypes import INT32, INT64, STRING, Array
@@ -74,9 +74,10 @@ def foresee(
                 return Foresight(_constants(compute(arrays), types))
         elif all(array.size <= SMALL for array in arrays) and all(map(_is_small, tensors)):
             return Foresight(known=compute(arrays))
-    except (GraphFerryError, *BAD_DATA):
+    except Exception as error:
         # The node may be in a branch that never runs. If it does run, it fails then.
-        pass
+        if is_bug(error):
+            raise
     return Foresight()
 
 

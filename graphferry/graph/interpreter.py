@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphferry.errors import at_node
+from graphferry.errors import GraphFerryError, at_node
 from graphferry.graph.builder import ACTIVE
 from graphferry.graph.core import Graph, Node, Value
 from graphferry.graph.types import TensorType, Type
@@ -96,5 +96,6 @@ def call_kernel(
                 is_string = isinstance(array, bytes)
                 array = results[position] = np.array(array, object if is_string else None)
             if array.dtype != type.dtype:
-                raise TypeError(f"{op.name} returned {array.dtype} in place of {type.dtype}")
+                problem = f"{op.name} returned {array.dtype} in place of {type.dtype}"
+                raise TypeError(problem) if op.is_builtin else GraphFerryError(problem)
     return results

@@ -5,19 +5,20 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError, at_node
+from graphferry.errors import GraphFerryError, as_extension, at_node, is_builtin
 from graphferry.graph import folding
 from graphferry.graph.builder import ACTIVE, Builder, current_builder
 from graphferry.graph.core import OPS, Node, Value, constant
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
+    STRING,
     Array,
     as_array,
     as_dtype,
@@ -25,6 +26,7 @@ from graphferry.graph.dtypes import (
     is_integer,
     is_narrow_float,
 )
+from graphferry.graph.signatures import check_attributes, check_operands
 from graphferry.graph.types import format_shape, type_of
 
 __all__ = ["OPS", "Composite", "Kind", "NoGradient", "Op", "Primitive", "composite", "primitive"]
@@ -88,6 +90,14 @@ class Op:
             raise GraphFerryError(f"an op named {self.name!r} already exists")
         # So that `help` and editors show the op as it was declared.
         self.__doc__, self.__wrapped__ = self.function.__doc__, self.function
+        if not self.is_builtin:
+            for field in fields(self):
+                if callable(code := getattr(self, field.name)) and field.name != "ufunc":
+                    setattr(self, field.name, as_extension(code, f"your op {self.name!r}"))
+
+    @cached_property
+    def is_builtin(self) -> bool:
+        return is_builtin(self.__wrapped__)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -109,6 +119,10 @@ class Op:
             {p.name: p.default for p in every if p.kind in attributes},
         )
 
+    @cached_property
+    def _fewest_inputs(self) -> int:
+        return sum(p.kind is p.POSITIONAL_ONLY for p in self.signature.parameters.values())
+
     def __call__(self, *args: Any, out: Array | None = None, **attrs: Any) -> Any:
         if ACTIVE.get() is None:
             return self._compute(args, attrs, out)
@@ -119,7 +133,11 @@ class Op:
             if not count < len(args) <= count + len(defaults):
                 raise GraphFerryError(f"{self.name} takes {count} inputs, got {len(args)}")
             args, attrs = args[:count], dict(zip(defaults, args[count:], strict=False), **attrs)
+        if count is None and len(args) < self._fewest_inputs:
+            raise GraphFerryError(f"{self.name} takes {self._fewest_inputs} or more inputs")
         inputs = self._values(args)
+        if self.is_builtin:
+            check_operands(self.name, self.function, inputs)
         if defaults or attrs:
             attrs = self._attributes(defaults, attrs)
             if any(isinstance(attr, Value) for attr in attrs.values()):
@@ -153,6 +171,8 @@ class Op:
                 raise GraphFerryError(f"{self.name} {problem} attribute {name!r}")
         if attrs.get("dtype") is not None:
             attrs["dtype"] = as_dtype(attrs["dtype"])
+        if self.is_builtin:
+            check_attributes(self.name, self.function, attrs)
         return attrs
 
     def _compute(self, args: Sequence[Any], attrs: Attrs, out: Array | None) -> Any:
@@ -270,6 +290,10 @@ def as_value(data: Any, dtype: Any = None) -> Value:
             return integers(data)
         if not data and dtype is None:
             dtype = np.int64
+    if isinstance(data, int | float) and dtype is not None and as_dtype(dtype) == STRING:
+        if data != 0:
+            raise GraphFerryError(f"{data!r} is not a value of string")
+        data = b""
     try:
         value = constant(data, dtype)
         is_discrete = value.dtype == BOOL or is_integer(value.dtype)

@@ -8,8 +8,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from graphferry.errors import GraphFerryError, NoOpNameFoundException, suggestions
-from graphferry.graph import Op
+from graphferry.errors import (
+    GraphFerryError,
+    NoOpNameFoundException,
+    as_extension,
+    is_builtin,
+    printable,
+    suggestions,
+)
+from graphferry.graph import Op, Value
+from graphferry.graph.signatures import check_call, described
 
 F = TypeVar("F", bound=Callable[..., Any])
 _ANY = "**"
@@ -42,6 +50,10 @@ class OpMapping:
         names = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         return names | {_ANY for p in parameters if p.kind is p.VAR_KEYWORD}
 
+    @property
+    def takes_any_attribute(self) -> bool:
+        return _ANY in self.keywords
+
     def apply(
         self,
         inputs: Sequence[Any],
@@ -53,7 +65,7 @@ class OpMapping:
 
         A mapping that has a keyword `site` is given the importer's view of the node there.
         """
-        keywords = self.keywords | set(attrs) if _ANY in self.keywords else self.keywords
+        keywords = self.keywords | set(attrs) if self.takes_any_attribute else self.keywords
         unread = [
             f"{name}={attrs[name]!r}"
             for name in attrs
@@ -64,10 +76,19 @@ class OpMapping:
         given = {name: attr for name, attr in attrs.items() if name in keywords}
         if "site" in keywords:
             given["site"] = site
-        try:
-            return self.function(*inputs, **given)
-        except (TypeError, AttributeError) as error:
-            raise GraphFerryError(f"its inputs or attributes do not fit the op: {error}") from error
+        if isinstance(self.function, Op):
+            return self.function(*map(_operand, inputs))
+        if not is_builtin(self.function):
+            extension = as_extension(self.function, f"your mapping of {printable(self.source_op)}")
+            return extension(*inputs, **given)
+        check_call(self.function, inputs, given)
+        return self.function(*inputs, **given)
+
+
+def _operand(item: Any) -> Value | list[Value]:
+    if not isinstance(item, Value | list):
+        raise GraphFerryError(f"an input must be a tensor, but is {described(item)}")
+    return item
 
 
 @dataclass

@@ -18,7 +18,7 @@ softplus = unary("softplus", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * s
 
 
 def _shifted(x: Array, axis: int) -> Array:
-    return x - x.max(axis, keepdims=True, initial=-np.inf)
+    return x - x.max(normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
 
 
 def _axis_types(x: Value, axis: int) -> TensorType:

@@ -27,7 +27,8 @@ from graphferry.graph.dtypes import BOOL, Array
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.op import as_value
 from graphferry.graph.types import join_types
-from graphferry.limits import LIMITS
+from graphferry.limits import LimitExceeded
+from graphferry.ops.loop_limits import NEVER_ENDS, LoopGuard
 from graphferry.ops.rules import floats, like_input, require, sample
 
 Inline = Callable[[Graph, Sequence[Value]], list[Value]]
@@ -85,7 +86,7 @@ def while_loop(
     )
     if test.outputs[0].is_constant and test.outputs[0].known.all():
         # Not raised here, since the loop may be in a branch that never runs.
-        check(as_value(False), message="the loop never ends: its condition is always true")
+        check(as_value(False), message=NEVER_ENDS)
     first = [state[position] for position in carried]
     return merged(while_op(*first, *tested, *captures, condition=test, body=graph))
 
@@ -173,11 +174,10 @@ def _while_rebuild(
 def while_op(*inputs: Any, condition: Runner, body: Runner) -> Any:
     """Each subgraph takes the state and then its own captures; see `loop_inputs`."""
     state, tested, used = loop_inputs(inputs, len(body.graph.outputs), len(condition.graph.inputs))
-    iterations = 0
-    while condition(*state, *tested)[0].item():
-        iterations += 1
-        LIMITS.check("loop_iterations", iterations, "the number of iterations")
-        state = body(*state, *used)
+    with LoopGuard(lambda: (*state, *tested, *used), condition.graph, body.graph) as guard:
+        while condition(*state, *tested)[0].item():
+            guard.step()
+            state = body(*state, *used)
     return state
 
 
@@ -196,7 +196,8 @@ def _settled(condition: Value, *details: Value, message: str) -> Value | None:
 def check(condition: Array, /, *details: Array, message: str = "assertion failed") -> Array:
     """Stop the run, showing `message` and the start of each of `details`, unless all are true."""
     if not condition.all():
-        raise GraphFerryError(" ".join([message, *map(_excerpt, details)]))
+        refusal = LimitExceeded if message == NEVER_ENDS else GraphFerryError
+        raise refusal(" ".join([message, *map(_excerpt, details)]))
     return np.array(True)
 
 

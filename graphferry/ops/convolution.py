@@ -16,7 +16,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import OPS, Shape, TensorType, Value, constant, current_builder, primitive
-from graphferry.graph.dtypes import Array, is_integer
+from graphferry.graph.dtypes import Array, Integers, is_integer
 from graphferry.graph.types import compatible, format_shape, merge_shapes
 from graphferry.ops.products import exact_float_dtype
 from graphferry.ops.rules import floats, ints, require, sample
@@ -228,7 +228,7 @@ def conv(
 def conv_transpose(
     y: Array,
     w: Array,
-    shape: Array,
+    shape: Integers,
     /,
     strides: Steps = 1,
     dilations: Steps = 1,
@@ -236,7 +236,7 @@ def conv_transpose(
     groups: int | None = 1,
 ) -> Array:
     """The gradient of `sum(conv(x, w) * y)` for an `x` of `shape`: a transposed convolution."""
-    sizes, geometry = shape.tolist(), {"strides": strides, "dilations": dilations}
+    sizes, geometry = shape.ravel().tolist(), {"strides": strides, "dilations": dilations}
     sweeps = _planned(sizes, w.shape, y.shape, groups, padding=padding, **geometry)
     terms = math.prod(w.shape[:-2]) * w.shape[-1]
     return _bilinear(lambda a, b: _spread(a, b, sizes, sweeps), y, w, sizes, terms)
@@ -257,7 +257,7 @@ def conv_transpose(
 def conv_filter_grad(
     x: Array,
     y: Array,
-    shape: Array,
+    shape: Integers,
     /,
     strides: Steps = 1,
     dilations: Steps = 1,
@@ -265,7 +265,7 @@ def conv_filter_grad(
     groups: int | None = 1,
 ) -> Array:
     """The gradient of `sum(conv(x, w) * y)` for a filter `w` of `shape`."""
-    sizes, geometry = shape.tolist(), {"strides": strides, "dilations": dilations}
+    sizes, geometry = shape.ravel().tolist(), {"strides": strides, "dilations": dilations}
     sweeps = _planned(x.shape, sizes, y.shape, groups, padding=padding, **geometry)
     terms = math.prod(y.shape[:-1])
     return _bilinear(lambda a, b: _fit_filter(a, b, sizes, sweeps), x, y, sizes, terms)

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
-from graphferry.graph.dtypes import INT64, Array
+from graphferry.graph.dtypes import INT64, Array, Integers
 from graphferry.graph.types import format_shape
 from graphferry.ops.rules import floats, require, sample
 
@@ -87,7 +87,7 @@ def _suppression_types(
 def non_max_suppression(
     boxes: Array,
     scores: Array,
-    limit: Array,
+    limit: Integers,
     max_overlap: Array,
     min_score: Array,
     sigma: Array,

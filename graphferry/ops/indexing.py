@@ -12,7 +12,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
-from graphferry.graph.dtypes import INT64, Array
+from graphferry.graph.dtypes import INT64, Array, Integers
 from graphferry.graph.op import as_value
 from graphferry.graph.types import format_shape, merge_shapes
 from graphferry.ops.rules import DISCRETE, bools, floats, ints, normalize_axis, require, sample
@@ -72,11 +72,12 @@ def _slice_grad(
     moves=(0,),
 )
 def strided_slice(
-    x: Array, starts: Array, stops: Array, steps: Array, /, axes: Sequence[int]
+    x: Array, starts: Integers, stops: Integers, steps: Integers, /, axes: Sequence[int]
 ) -> Array:
     """`x[start:stop:step]` on each of `axes`, by Python's rules. `value[...]` is shorter."""
     key = [slice(None)] * x.ndim
-    for axis, *bounds in zip(axes, starts.tolist(), stops.tolist(), steps.tolist(), strict=True):
+    vectors = (vector.ravel().tolist() for vector in (starts, stops, steps))
+    for axis, *bounds in zip(axes, *vectors, strict=True):
         key[normalize_axis(axis, x.ndim)] = slice(*bounds)
     return x[tuple(key)]
 

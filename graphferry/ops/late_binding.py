@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import OPS, NoGradient, Op, TensorType, Value, current_builder, primitive
 from graphferry.graph.interpreter import compute
 from graphferry.ops.rules import floats, sample
@@ -20,6 +20,12 @@ def bind_late(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
     fixed = [(name, attr) for name, attr in attrs.items() if name not in late]
     results = late_bound(*inputs, *late.values(), op=op.name, late=tuple(late), fixed=fixed)
     return results if len(results) > 1 else results[0]
+
+
+def _named(op: str) -> Op:
+    if op not in OPS:
+        raise GraphFerryError(f"no op is named {op!r}")
+    return OPS[op]
 
 
 def _call(args: Sequence[Any], late: Sequence[str], fixed: Pairs) -> tuple[Any, dict[str, Any]]:
@@ -35,7 +41,9 @@ def _types(*args: Value, op: str, late: Sequence[str], fixed: Pairs) -> tuple[Te
         attrs[name] = np.arange(np.prod(shape)).reshape(shape).astype(attrs[name].dtype)
     try:
         with current_builder().child() as trial:
-            result = OPS[op](*(trial.input(TensorType(x.dtype)) for x in inputs), **attrs)
+            result = _named(op)(*(trial.input(TensorType(x.dtype)) for x in inputs), **attrs)
+    except InternalError:
+        raise
     except GraphFerryError as error:
         raise GraphFerryError(f"{op} needs {' and '.join(late)} to be constant") from error
     return tuple(TensorType(y.dtype) for y in (result if isinstance(result, tuple) else [result]))
@@ -43,7 +51,7 @@ def _types(*args: Value, op: str, late: Sequence[str], fixed: Pairs) -> tuple[Te
 
 def _rebuild(inline: Any, *args: Value, op: str, late: Sequence[str], fixed: Pairs) -> Any:
     inputs, attrs = _call(args, late, fixed)
-    return OPS[op](*inputs, **attrs)
+    return _named(op)(*inputs, **attrs)
 
 
 @primitive(

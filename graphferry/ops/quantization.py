@@ -92,6 +92,8 @@ def fake_quantize(
     `by_reciprocal` multiplies by the levels per unit in place of dividing by the step, which can
     settle a tie the other way. The gradient passes straight through the rounding.
     """
+    if not 1 <= bits <= 32:
+        raise GraphFerryError(f"the number of bits must be from 1 to 32, not {bits}")
     bottom, top, step = _nudged(low, high, bits, narrow)
     density = (2**bits - 1 - int(narrow)) / (high - low)
     # Not `clip`, which gives `top` where the bounds are the wrong way round.

@@ -161,7 +161,7 @@ def philox(shape: Array, key: Array, counter: Array, /) -> Array:
     if min(sizes, default=0) < 0:
         raise GraphFerryError(f"shape {sizes} has a negative size")
     count = math.prod(sizes)
-    start, upper = counter
+    start, upper = counter.reshape(2)
     low = start + np.arange(-(-count // 4), dtype=_UINT64)
     high = upper + (low < start).astype(_UINT64)
     a, b, c, d = low & mask, low >> 32, high & mask, high >> 32

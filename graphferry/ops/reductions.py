@@ -25,6 +25,7 @@ from graphferry.graph.dtypes import (
     INT64,
     Array,
     DType,
+    Integers,
     highest,
     is_integer,
     is_narrow_float,
@@ -36,7 +37,6 @@ from graphferry.ops.rules import (
     bools,
     floats,
     ints,
-    like_input,
     listed,
     normalize_axes,
     normalize_axis,
@@ -240,10 +240,14 @@ def _running(
         """The running total along `axis`. With `exclusive`, an element is left out of its own."""
         return _accumulate(combine, identity, x, axis, exclusive, reverse)
 
+    def types(x: Value, **attrs: Any) -> TensorType:
+        require(x, "f" if combine is np.logaddexp else "bifc")
+        return x.tensor
+
     return Primitive(
         name=name,
         function=kernel,
-        types=like_input,
+        types=types,
         grad=grad,
         samples=lambda: [
             sample(floats(2, 3), axis=-1),
@@ -302,8 +306,9 @@ def unbroadcast(g: Value, x: Value) -> Value:
     samples=lambda: [sample(floats(2, 3, 4), [3, 1])],
     widens=True,
 )
-def sum_to_shape(x: Array, shape: Array, /) -> Array:
+def sum_to_shape(x: Array, shape: Integers, /) -> Array:
     """The sum that undoes broadcasting from `shape` to the shape of `x`."""
+    shape = shape.ravel()
     sizes = [1] * (x.ndim - shape.size) + shape.tolist()
     if np.broadcast_shapes(sizes, x.shape) != x.shape:
         raise GraphFerryError(f"{shape.tolist()} does not broadcast to {list(x.shape)}")

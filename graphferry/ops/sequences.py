@@ -10,7 +10,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, SequenceType, Shape, TensorType, Value, primitive, subgraph
-from graphferry.graph.dtypes import INT64, Array, DType, zeros
+from graphferry.graph.dtypes import INT64, Array, DType, Integers, zeros
 from graphferry.graph.op import as_value
 from graphferry.graph.types import compatible, format_shape, join_types, merge_shapes
 from graphferry.ops import sequence_gradients as gradients
@@ -74,7 +74,7 @@ def sequence_length(items: Items, /) -> Array:
     grad=gradients.resize_grad,
     samples=lambda: [sample(_pair(), 1), sample(_pair(), 3)],
 )
-def sequence_resize(items: Items, length: Array, /) -> Items:
+def sequence_resize(items: Items, length: Integers, /) -> Items:
     """Cut short, or extended by places that are not yet written."""
     if (count := int(length.item())) < 0:
         raise GraphFerryError(f"a sequence cannot have length {count}")
@@ -87,7 +87,7 @@ def sequence_resize(items: Items, length: Array, /) -> Items:
     grad=gradients.set_grad,
     samples=lambda: [sample(_pair(), 1, floats(2, 3, seed=2))],
 )
-def sequence_set(items: Items, index: Array, x: Array, /) -> Items:
+def sequence_set(items: Items, index: Integers, x: Array, /) -> Items:
     written = items.copy()
     written[_position(index, len(items))] = x
     return written
@@ -99,7 +99,7 @@ def sequence_set(items: Items, index: Array, x: Array, /) -> Items:
     grad=gradients.insert_grad,
     samples=lambda: [sample(_pair(), 2, floats(2, 3, seed=2))],
 )
-def sequence_insert(items: Items, index: Array, x: Array, /) -> Items:
+def sequence_insert(items: Items, index: Integers, x: Array, /) -> Items:
     position = _position(index, len(items) + 1)
     return [*items[:position], x, *items[position:]]
 
@@ -110,7 +110,7 @@ def sequence_insert(items: Items, index: Array, x: Array, /) -> Items:
     grad=gradients.erase_grad,
     samples=lambda: [sample(_pair(), 0)],
 )
-def sequence_erase(items: Items, index: Array, /) -> Items:
+def sequence_erase(items: Items, index: Integers, /) -> Items:
     position = _position(index, len(items))
     return items[:position] + items[position + 1 :]
 
@@ -123,6 +123,8 @@ def sequence_erase(items: Items, index: Array, /) -> Items:
 )
 def sequence_unstack(x: Array, /) -> Items:
     """The slices of `x` along its first axis."""
+    if not x.ndim:
+        raise GraphFerryError("a scalar has no slices")
     return [x[position, ...] for position in range(len(x))]
 
 
@@ -130,7 +132,11 @@ def _filler(items: Items, fallback: Array, dtype: DType, shape: Shape) -> Array:
     """Zeros like the other elements or, if there are none, of the shape that can be pieced together."""
     if (other := next((item for item in items if item is not None), None)) is not None:
         return zeros(other.shape, dtype)
-    sizes = [None if size < 0 else size for size in fallback.tolist()] if fallback.ndim else None
+    sizes = (
+        [None if size < 0 else size for size in fallback.ravel().tolist()]
+        if fallback.ndim
+        else None
+    )
     if shape is not None:
         spare = sizes if sizes is not None and len(sizes) == len(shape) else shape
         sizes = [other if size is None else size for size, other in zip(shape, spare, strict=True)]
@@ -158,7 +164,7 @@ def _informed(name: str) -> Callable[..., Value | None]:
             if compatible(element.shape, shape)
             else element.shape
         )
-        if dtype is not None and best == shape:
+        if isinstance(dtype, np.dtype) and dtype == element.dtype and best == shape:
             return None
         return getattr(ops, name)(items, *others, dtype=element.dtype, shape=best, **attrs)
 
@@ -173,7 +179,7 @@ def _informed(name: str) -> Callable[..., Value | None]:
     samples=lambda: [sample(_pair(), 1, -1), sample([floats(2), None], 1, -1)],
 )
 def sequence_get(
-    items: Items, index: Array, fallback: Array, /, dtype: Any = None, shape: Shape = None
+    items: Items, index: Integers, fallback: Integers, /, dtype: Any = None, shape: Shape = None
 ) -> Array:
     """`fallback` is the shape of an element if none was written, with -1 for what is not known."""
     item = items[_position(index, len(items))]
@@ -190,7 +196,7 @@ def sequence_get(
     samples=lambda: [sample(_pair(), -1), sample([floats(2), None], [2])],
 )
 def sequence_stack(
-    items: Items, fallback: Array, /, dtype: Any = None, shape: Shape = None
+    items: Items, fallback: Integers, /, dtype: Any = None, shape: Shape = None
 ) -> Array:
     """The elements along a new first axis. `fallback` is as for `sequence_get`."""
     if not items:
@@ -215,7 +221,7 @@ def _concat_types(
     samples=lambda: [sample([floats(2, 1), floats(2, 3)], -1, axis=-1)],
 )
 def sequence_concat(
-    items: Items, fallback: Array, /, axis: int = 0, dtype: Any = None, shape: Shape = None
+    items: Items, fallback: Integers, /, axis: int = 0, dtype: Any = None, shape: Shape = None
 ) -> Array:
     """The elements joined along `axis`. `fallback` is as for `sequence_get`."""
     if not items:

@@ -19,7 +19,7 @@ from graphferry.graph import (
     current_builder,
     primitive,
 )
-from graphferry.graph.dtypes import INT64, Array, is_integer
+from graphferry.graph.dtypes import INT64, Array, Integers, is_integer
 from graphferry.graph.op import as_value
 from graphferry.graph.types import (
     Dim,
@@ -227,7 +227,7 @@ def squeeze(x: Array, /, axes: Axes = None) -> Array:
     samples=lambda: [sample(floats(3, 1), [2, 1, 4])],
     moves=(0,),
 )
-def broadcast_to(x: Array, shape: Array, /) -> Array:
+def broadcast_to(x: Array, shape: Integers, /) -> Array:
     """Broadcast `x` and `shape` together: a 1 in `shape` keeps the size that `x` has."""
     return np.broadcast_to(x, np.broadcast_shapes(x.shape, shape.ravel().tolist()))
 
@@ -283,7 +283,7 @@ def _tile_grad(g: Value, y: Value, x: Value, repeats: Value) -> tuple[Value, Non
     samples=lambda: [sample(floats(2, 3), [2, 1]), sample(floats(2), [0])],
     moves=(0,),
 )
-def tile(x: Array, repeats: Array, /) -> Array:
+def tile(x: Array, repeats: Integers, /) -> Array:
     if repeats.size != x.ndim:
         raise GraphFerryError(f"cannot tile rank {x.ndim} by {repeats.tolist()}")
     return np.tile(x, repeats.ravel().tolist())
@@ -328,7 +328,7 @@ def _pad_grad(g: Value, y: Value, x: Value, widths: Value, fill: Value, mode: st
     ],
     same=(0, 2),
 )
-def pad(x: Array, widths: Array, fill: Array, /, mode: str = "constant") -> Array:
+def pad(x: Array, widths: Integers, fill: Array, /, mode: str = "constant") -> Array:
     """`widths` has a (before, after) row for each axis; negative ones crop. Modes are NumPy's."""
     pairs = widths.reshape(x.ndim, 2).tolist()
     if mode == "constant":

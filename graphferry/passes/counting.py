@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.graph import Graph, Value
 from graphferry.graph.dtypes import is_integer
+from graphferry.ops.loop_limits import conjuncts
 
 
 def counters(body: Graph) -> list[int]:
@@ -24,7 +25,7 @@ def counter_bounds(condition: Graph, body: Graph) -> list[tuple[Value, Value]] |
     counting = [condition.inputs[position] for position in counters(body)]
     fixed = condition.inputs[len(body.outputs) :]
     bounds = []
-    for term in _terms(condition.outputs[0]):
+    for term in conjuncts(condition.outputs[0]):
         if (test := term.made_by(ops.less)) is None:
             return None
         counter, bound = test.inputs
@@ -33,8 +34,3 @@ def counter_bounds(condition: Graph, body: Graph) -> list[tuple[Value, Value]] |
             return None
         bounds.append((counter, bound))
     return bounds
-
-
-def _terms(condition: Value) -> list[Value]:
-    both = condition.made_by(ops.boolean_and)
-    return [term for x in both.inputs for term in _terms(x)] if both else [condition]

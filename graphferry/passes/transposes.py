@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import (
     Composite,
     Graph,
@@ -137,6 +137,8 @@ def _is_elementwise(node: Node) -> bool:
         args = [scratch.input(TensorType(x.dtype)) for x in node.inputs]
         try:
             body = scratch.finish([node.op.expand(args, node.attrs)])
+        except InternalError:
+            raise
         except GraphFerryError:
             return False
     return all(x.shape == () for x in body.constants()) and all(

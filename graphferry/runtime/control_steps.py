@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, TensorType, Value
 from graphferry.graph.dtypes import INT32, INT64
-from graphferry.limits import LIMITS
+from graphferry.ops.loop_limits import LoopGuard
 from graphferry.passes.counting import counter_bounds, counters
 from graphferry.runtime.plan import Place, Planner, emits
 from graphferry.runtime.steps import Steps
@@ -71,23 +73,25 @@ def loop(planner: Planner, node: Node) -> None:
         _hand_over(planner, value, source, target, is_own)
     planner.owned.update(body.inputs[: len(state)])
     planner.owned.update(y for y in node.outputs if not isinstance(y.type, TensorType))
+    current = [*state, *tested, *used]
+    guarded = partial(LoopGuard, lambda: [place.data for place in current], condition, body)
     bounds = counter_bounds(condition, body)
     if bounds is not None and not any(inner.has_effect for inner in condition.nodes):
         places = dict(zip(condition.inputs, [*state, *tested], strict=True))
         limits = [(places[c], places.get(bound) or planner.place(bound)) for c, bound in bounds]
-        _counted_loop(planner, body, state, used, limits)
+        _counted_loop(planner, body, state, used, limits, guarded)
         return
     test, (verdict,) = planner.plan(condition, [*state, *tested])
     advance = _ending_in(planner, body, [*state, *used], state)
     planner.release(verdict)
 
     def run() -> None:
-        for _ in range(LIMITS.loop_iterations + 1):
+        with guarded() as guard:
             test()
-            if not verdict.data.item():
-                return
-            advance()
-        LIMITS.check("loop_iterations", LIMITS.loop_iterations + 1, "the number of iterations")
+            while verdict.data.item():
+                guard.step()
+                advance()
+                test()
 
     planner.step(run)
 
@@ -98,6 +102,7 @@ def _counted_loop(
     state: list[Place],
     used: list[Place],
     limits: list[tuple[Place, Place]],
+    guarded: Callable[[], LoopGuard],
 ) -> None:
     """Python counts the steps: NumPy takes as long over a scalar as over a whole row."""
     counting = [p for p in counters(body) if body.inputs[p].dtype in (INT32, INT64)]
@@ -108,15 +113,19 @@ def _counted_loop(
     advance = _ending_in(planner, rest, [*state, *used], [state[p] for p in others])
     every = [state[p].data for p in counting]
     read = [state[p].data for p in counting if body.inputs[p] in rest.reader_counts()]
+    has_inner_loop = any(node.op is ops.while_op for node in body.nodes)
 
     def run() -> None:
         steps = max(min(bound.data.item() - counter.data.item() for counter, bound in limits), 0)
-        LIMITS.check("loop_iterations", steps, "the number of iterations")
         starts, watched = ([(x, x.item()) for x in arrays] for arrays in (every, read))
-        for step in range(steps):
-            for counter, start in watched:
-                counter[()] = start + step
-            advance()
+        with guarded() as guard:
+            if has_inner_loop and guard.is_outermost:
+                guard.look_ahead()
+            guard.count(steps)
+            for step in range(steps):
+                for counter, start in watched:
+                    counter[()] = start + step
+                advance()
         for counter, start in starts:
             counter[()] = start + steps
 

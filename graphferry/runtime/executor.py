@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Graph, Program, TensorType, constant, rewrite
 from graphferry.passes.lowering import simplify
 from graphferry.passes.sharing import share_duplicates
@@ -115,6 +115,8 @@ class Executor:
                 graph = rewrite(
                     graph, input_types=types, expands=lambda op: True, folds_weights=True
                 )
+            except InternalError:
+                raise
             except GraphFerryError:
                 # The misfit may be in a branch that is not taken. If not, the run will report it.
                 return graph

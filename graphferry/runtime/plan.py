@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from graphferry.errors import BAD_DATA, at_node
+from graphferry.errors import BAD_DATA, BUGS, at_node
 from graphferry.graph import Graph, Node, Op, TensorType, Type, Value
 from graphferry.graph.dtypes import STRING, Array, DType
 from graphferry.graph.interpreter import call_kernel, last_uses
@@ -224,7 +224,7 @@ class Planner:
             try:
                 with self.scratch_scope():
                     self._emit(node)
-            except BAD_DATA as error:
+            except (*BAD_DATA, *BUGS) as error:
                 raise at_node(*node.origin, error) from error
             for value in finished:
                 unread.discard(value)

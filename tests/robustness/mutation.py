@@ -1,8 +1,12 @@
 """Seeded damage to bytes and to protobuf messages."""
 
-from contextlib import suppress
+import json
+import zipfile
+import zlib
 
 import graphferry as gf
+from graphferry.errors import suppress_refusal
+from graphferry.graph import OPS
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
 
@@ -69,13 +73,66 @@ def damaged_message(proto, rng):
     return copy
 
 
+def retyped_message(proto, rng):
+    """A copy with one dtype, or one rank, changed in every place, so that the model is consistent."""
+    copy = type(proto).FromString(proto.SerializeToString(deterministic=True))
+    places = list(_places(copy))
+    dtypes = [
+        (o, f.name) for o, f in places if f.name in ("elem_type", "type", "dtype", "data_type")
+    ]
+    dtypes = [(o, name) for o, name in dtypes if isinstance(getattr(o, name), int)]
+    dtypes = [(o, name) for o, name in dtypes if o.DESCRIPTOR.name != "AttributeProto"]
+    shapes = [getattr(o, f.name) for o, f in places if f.name in ("dim", "dims")]
+    if dtypes and rng.random() < 0.5:
+        old, new = getattr(*rng.choice(dtypes)), rng.randint(1, 16)
+        for owner, name in dtypes:
+            if getattr(owner, name) == old and rng.random() < 0.9:
+                setattr(owner, name, new)
+    elif shapes:
+        sizes = rng.choice(shapes)
+        sizes.append(sizes[0]) if rng.random() < 0.3 else sizes.pop()
+    return copy
+
+
+def _json_places(part):
+    """Each item at any depth, as (holder, key)."""
+    for key, item in part.items() if isinstance(part, dict) else enumerate(part):
+        yield part, key
+        if isinstance(item, dict | list):
+            yield from _json_places(item)
+
+
+def damage_ferry(path, rng):
+    """Drop or change one item of the file's document, and make its checksum valid again."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members["program.json"])
+    places = list(_json_places(rng.choice([document, document["graph"]])))
+    holder, key = rng.choice(places)
+    alike = [h[k] for h, k in places if type(h[k]) is type(holder[key])]
+    if rng.random() < 0.15:
+        del holder[key]
+    elif key == "op":
+        holder[key] = rng.choice(sorted(OPS))
+    else:
+        strange = [None, 0.5, "", "add", [], [[0]], {}, True, {"dtype": "string"}]
+        new = rng.choice(rng.choice([alike, _INTEGERS, strange]))
+        holder[key] = json.loads(json.dumps(new))
+    path.unlink()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"program.json": json.dumps(document)}).items():
+            archive.writestr(name, content)
+        archive.comment = bytes(8)
+    contents = path.read_bytes()[:-8]
+    path.write_bytes(contents + b"%08x" % zlib.crc32(contents))
+
+
 def is_refused(source, feeds):
-    """Survey, load and run `source`. Any exception but a GraphFerryError comes through."""
-    with suppress(gf.GraphFerryError):
+    """Survey, load and run `source`. Any exception but a refusal comes through."""
+    with suppress_refusal():
         open_source(source).survey(Request())
-    try:
+    with suppress_refusal():
         model = gf.load(source)
         model.run(dict(zip(model.inputs, feeds, strict=False)))
-    except gf.GraphFerryError:
-        return True
-    return False
+        return False
+    return True

@@ -1,17 +1,17 @@
-"""Any damage gives a GraphFerryError or a model; where the format has checksums, the right one.
+"""Any damage gives a refusal or a model; where the format has checksums, the right one.
 
 tests/test_ferry.py does the same for `.ferry` files.
 """
 
 import random
 import struct
-from contextlib import suppress
 
 import numpy as np
 import onnx
 import pytest
 
 import graphferry as gf
+from graphferry.errors import suppress_refusal
 from graphferry.formats.onnx import tensors as onnx_tensors
 from graphferry.formats.tensorflow import tensors as tensorflow_tensors
 from graphferry.formats.tensorflow.bundle import Bundle, masked_crc
@@ -53,7 +53,7 @@ def test_tensors(name):
         tf.make_tensor_proto(array.ravel()[:1], shape=[2, 3]),
     ):
         for bad in (damaged_message(proto, rng) for _ in range(200)):
-            with suppress(gf.GraphFerryError):
+            with suppress_refusal():
                 shape = tensorflow_tensors.decode_tensor(bad).shape
                 assert shape == tuple(dim.size for dim in bad.tensor_shape.dim)
     for proto in (
@@ -61,7 +61,7 @@ def test_tensors(name):
         onnx.helper.make_tensor("t", kind, array.shape, array.ravel()),
     ):
         for bad in (damaged_message(proto, rng) for _ in range(200)):
-            with suppress(gf.GraphFerryError):
+            with suppress_refusal():
                 assert onnx_tensors.decode_tensor(bad, None).shape == tuple(bad.dims)
 
 

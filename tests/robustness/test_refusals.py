@@ -288,16 +288,14 @@ def test_folding_stops_doubling_a_string(monkeypatch):
 )
 def test_endless_loops(again, message, monkeypatch):
     monkeypatch.setattr(gf.LIMITS, "loop_iterations", 50)
-    model = gf.load(
-        onnx_model(f"""g (float x) => (float y) <bool yes = {{1}}> {{
+    source = onnx_model(f"""g (float x) => (float y) <bool yes = {{1}}> {{
             y = Loop (, yes, x) <body = b (int64 i, bool c, float v) => (bool d, float u) {{
                 d = {again}
                 u = Neg (v)
             }}>
         }}""")
-    )
     with pytest.raises(gf.GraphFerryError, match=message):
-        model(3)
+        gf.load(source)(3)
 
 
 def test_a_file_nested_beyond_what_protobuf_reads(tmp_path):

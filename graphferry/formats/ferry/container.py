@@ -18,6 +18,7 @@ import numpy as np
 
 from graphferry.errors import GraphFerryError
 from graphferry.formats.ferry.migrations import VERSION, check_version, migrated
+from graphferry.formats.ferry.records import TENSOR, checked
 from graphferry.graph.dtypes import (
     BOOL,
     STRING,
@@ -35,6 +36,7 @@ _VERSION_MEMBER = "graphferry.version"
 _TENSORS_MEMBER = "tensors.bin"
 _PROGRAM_MEMBER = "program.json"
 _ALIGNMENT = 64
+_ENCRYPTED = 1
 _CHECKSUM_DIGITS = 8
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """A member's header, of which only the lengths of the name and of the extra field matter here."""
@@ -69,6 +71,10 @@ def write_archive(path: Path, document: Mapping[str, Any], tensors: Sequence[Arr
             contents[-_CHECKSUM_DIGITS:] = _checksum(contents)
 
 
+ZIP_DAMAGE = (zipfile.BadZipFile, struct.error, EOFError, NotImplementedError, OSError)
+"""What `zipfile` raises for damaged headers, and so what `read_archive` can, beside `ValueError`."""
+
+
 def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
     """The document, in the current version, and its tensors, which cannot be written to.
 
@@ -77,6 +83,10 @@ def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         if any(info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
             raise ValueError("its members are compressed")
+        for name in {_VERSION_MEMBER, _TENSORS_MEMBER, _PROGRAM_MEMBER} - {*archive.namelist()}:
+            raise ValueError(f"it lacks {name}")
+        if archive.getinfo(_VERSION_MEMBER).flag_bits & _ENCRYPTED:
+            raise ValueError("its members are encrypted")
         check_version(version := int(archive.read(_VERSION_MEMBER)))
         contents = memoryview(aligned_bytes(os.fstat(file.fileno()).st_size))
         file.seek(0)
@@ -91,7 +101,8 @@ def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
         return contents[start : start + info.file_size].toreadonly()
 
     document = migrated(json.loads(bytes(member(_PROGRAM_MEMBER))), version)
-    return document, list(_tensors(document["tensors"], member(_TENSORS_MEMBER)))
+    table = checked(document, {"tensors": list})["tensors"]
+    return document, list(_tensors(table, member(_TENSORS_MEMBER)))
 
 
 def stored_dtype(name: str) -> DType:
@@ -132,7 +143,7 @@ def packed(tensor: Array) -> tuple[dict[str, Any], Any]:
 def _tensors(table: Sequence[Mapping[str, Any]], payloads: memoryview) -> Iterator[Array]:
     end = expanded = 0
     for record in table:
-        start = natural(record["offset"])
+        start = natural(checked(record, TENSOR)["offset"])
         if start < end or (end := start + natural(record["bytes"])) > len(payloads):
             raise ValueError("a tensor overlaps another, or lies outside the file")
         tensor = unpacked(record, payloads[start:end])

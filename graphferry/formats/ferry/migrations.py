@@ -10,15 +10,14 @@ from collections.abc import Callable
 from typing import Any
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.ferry.records import checked
 
 Document = dict[str, Any]
 
 
 def _from_version_1(document: Document) -> Document:
     """Version 1 has only the names of unused inputs, so exports cannot declare them."""
-    names = document["unused_inputs"]
-    if not isinstance(names, list):
-        raise ValueError(f"{names!r:.40} is not a list of names")
+    names = checked(document, {"unused_inputs": list[str]})["unused_inputs"]
     unused = [{"name": name} for name in names]
     return {**document, "unused_inputs": unused, "fixed_weights": [], "metadata": {}}
 

@@ -10,13 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError, NoOpNameFoundException, counted, printable
-from graphferry.formats.ferry.container import natural, read_archive, stored_dtype
+from graphferry.errors import (
+    BAD_DATA,
+    GraphFerryError,
+    InternalError,
+    NoOpNameFoundException,
+    counted,
+    printable,
+    restated,
+)
+from graphferry.formats.ferry import records
+from graphferry.formats.ferry.container import ZIP_DAMAGE, natural, read_archive, stored_dtype
+from graphferry.formats.ferry.records import checked
 from graphferry.graph import (
     OPS,
     Graph,
     Node,
     OptionalType,
+    Primitive,
     Program,
     SequenceType,
     Source,
@@ -24,11 +35,13 @@ from graphferry.graph import (
     Type,
     Value,
     constant,
+    inline,
     rewrite,
 )
 from graphferry.graph.feeds import conform
 from graphferry.graph.program import Metadata, UnusedInput
-from graphferry.limits import LIMITS
+from graphferry.graph.signatures import check_call, fits
+from graphferry.limits import LIMITS, LimitExceeded
 
 Record = Mapping[str, Any]
 
@@ -43,8 +56,8 @@ class FerryFile:
         """With `contents`, a document and its tensors, `path` only names them in messages."""
         self.path = path
         with self._refusing():
-            document, tensors = contents or read_archive(path)
-            self._document: Record = document
+            document, tensors = contents or _read(path)
+            self._document: Record = checked(document, records.DOCUMENT)
             self._tensors: list[Any] = tensors
             self.inputs = _named_types(self._document["inputs"])
             self.outputs = _names(self._document["outputs"])
@@ -71,7 +84,10 @@ class FerryFile:
             ends = (len(types), len(self.outputs) + len(state))
             if (len(outline.inputs), len(outline.outputs)) != ends:
                 raise ValueError("its graph does not fit its lists of inputs and outputs")
-            defaults, starts = document["defaults"], [item["data"] for item in document["state"]]
+            defaults = document["defaults"]
+            starts = [checked(item, records.STATE)["data"] for item in document["state"]]
+            for name in defaults.keys() - self.inputs.keys():
+                raise ValueError(f"it has a default for {name!r}, which is not an input")
             return Program(
                 rewrite(outline, input_types=types),
                 tuple(self.inputs),
@@ -89,30 +105,31 @@ class FerryFile:
     def _refusing(self) -> Iterator[None]:
         try:
             yield
-        except NoOpNameFoundException:
+        except (NoOpNameFoundException, InternalError):
             raise
         except GraphFerryError as error:
-            raise GraphFerryError(f"cannot open {self.path}: {printable(str(error))}") from error
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise GraphFerryError(f"cannot read {self.path}: {error.strerror}") from error
-        except Exception as error:
-            # The file chooses the arguments of every op, so any exception can come of a bad one.
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+            refusal = LimitExceeded if isinstance(error, LimitExceeded) else GraphFerryError
+            raise refusal(f"cannot open {self.path}: {printable(str(error))}") from error
+        except BAD_DATA as error:
             raise GraphFerryError(
-                f"{self.path} is damaged or cut short: {printable(cause)[:200]}; "
+                f"{self.path} is damaged or cut short: {printable(str(error))[:200]}; "
                 "copy it or convert it again"
             ) from error
+        except OSError as error:
+            raise GraphFerryError(f"cannot read {self.path}: {error.strerror}") from error
+        except Exception as error:
+            raise restated(f"while reading {self.path}", error) from error
 
     def _take_stock(self, graph: Record, depth: int) -> None:
         """Count the ops, and apply the limits before anything is built."""
         LIMITS.check("nesting_depth", depth, "the nesting of conditionals and loops")
-        self._size += natural(graph["inputs"])
+        self._size += natural(checked(graph, records.GRAPH)["inputs"])
         for node in graph["nodes"]:
-            self._size += max(natural(node["outputs"]), 1)
-            needed = [_text(node["op"])]
+            self._size += max(natural(checked(node, records.NODE)["outputs"]), 1)
+            needed = [node["op"]]
             self.op_counts.update(needed)
             if node["op"] == ops.late_bound.name:
-                needed.append(_text(node["attrs"]["op"]))
+                needed.append(checked(node.get("attrs"), {"op": str})["op"])
             for op in needed:
                 if op not in OPS:
                     self._missing.setdefault(op, []).append(_source(node).name or op)
@@ -121,16 +138,27 @@ class FerryFile:
         LIMITS.check("nodes", self._size, "the graph")
 
     def _constant(self, record: Record) -> Value:
-        data = self._data(record["data"])
+        data = self._data(checked(record, records.CONSTANT)["data"])
         if "type" in record:
             type = _type(record["type"])
             return Value(type, known=conform("constant", data, type))
-        return constant(data, name=_text(record["name"]) if "name" in record else None)
+        if data is None or isinstance(data, list):
+            raise ValueError("a constant that is not a tensor has no type")
+        return constant(data, name=record.get("name"))
 
     def _data(self, record: Any) -> Any:
         if isinstance(record, list):
             return [self._data(item) for item in record]
         return None if record is None else self._tensors[natural(record, len(self._tensors))]
+
+
+def _read(path: Path) -> tuple[Record, list[Any]]:
+    try:
+        return read_archive(path)
+    except (FileNotFoundError, PermissionError, IsADirectoryError):
+        raise
+    except ZIP_DAMAGE as error:
+        raise ValueError(str(error)) from error
 
 
 def _outline(graph: Record, constants: list[Value]) -> Graph:
@@ -140,6 +168,8 @@ def _outline(graph: Record, constants: list[Value]) -> Graph:
     values, nodes = list(inputs), []
 
     def find(reference: int) -> Value:
+        if not isinstance(reference, int):
+            raise ValueError(f"{reference!r:.40} is not the number of a value")
         table, position = (constants, -1 - reference) if reference < 0 else (values, reference)
         return table[natural(position, len(table))]
 
@@ -151,6 +181,9 @@ def _outline(graph: Record, constants: list[Value]) -> Graph:
                 raise ValueError(f"{op.name} takes no subgraph")
             attrs[name] = _outline(subgraph, constants)
         node = Node(op, tuple(map(find, record["inputs"])), attrs, _source(record))
+        if isinstance(op, Primitive) and op.rebuild and op.is_builtin:
+            # Calling any other op checks its arguments.
+            check_call(op.rebuild, [inline, *node.inputs], attrs)
         node.outputs = tuple(Value(_UNINFERRED, node, scope) for _ in range(record["outputs"]))
         values += node.outputs
         nodes.append(node)
@@ -159,7 +192,7 @@ def _outline(graph: Record, constants: list[Value]) -> Graph:
 
 
 def _source(node: Record) -> Source:
-    return Source(*map(_text, node.get("source", ())))
+    return Source(*node.get("source", ()))
 
 
 def _text(text: Any) -> str:
@@ -169,22 +202,23 @@ def _text(text: Any) -> str:
 
 
 def _names(names: list[Any]) -> tuple[str, ...]:
-    if not isinstance(names, list) or len(set(names)) < len(names):
+    if len(set(names)) < len(names):
         raise ValueError(f"{names!r:.40} is not a list of distinct names")
-    return tuple(map(_text, names))
+    return tuple(names)
 
 
-def _named_types(records: list[Record]) -> dict[str, Type]:
-    names = _names([record["name"] for record in records])
-    return {name: _type(record["type"]) for name, record in zip(names, records, strict=True)}
+def _named_types(items: list[Record]) -> dict[str, Type]:
+    names = _names([checked(record, records.INPUT)["name"] for record in items])
+    return {name: _type(record["type"]) for name, record in zip(names, items, strict=True)}
 
 
-def _unused_inputs(records: list[Record], used: Iterable[str]) -> dict[str, UnusedInput | None]:
-    _names([*used, *(record["name"] for record in records)])
+def _unused_inputs(items: list[Record], used: Iterable[str]) -> dict[str, UnusedInput | None]:
+    _names([*used, *(checked(record, {"name": str})["name"] for record in items)])
     unused: dict[str, UnusedInput | None] = {}
-    for record in records:
+    for record in items:
         unused[record["name"]] = None
         if "type" in record:
+            checked(record, records.UNUSED_INPUT)
             type, position = _type(record["type"]), natural(record["position"], 2**31)
             unused[record["name"]] = UnusedInput(type, position, bool(record["required"]))
     return unused
@@ -222,7 +256,7 @@ def _attr(record: Any, depth: int = 0) -> Any:
             return tuple(_attr(item, depth + 1) for item in record)
         case {"float": str(text)}:
             return float(text)
-        case {"complex": list(parts)}:
+        case {"complex": [_, _] as parts} if fits(_attr(parts, depth), tuple[float, float]):
             return complex(*_attr(parts, depth))
         case {"bytes": str(text)}:
             return base64.b64decode(text, validate=True)

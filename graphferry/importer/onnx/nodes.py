@@ -30,9 +30,18 @@ def versions_of(proto: Any) -> dict[str, int]:
     return {domain_of(opset): opset.version for opset in proto.opset_import}
 
 
+def _check_texts(texts: Iterable[Any]) -> None:
+    """protobuf gives bytes for a string that is not valid UTF-8."""
+    for text in texts:
+        if not isinstance(text, str):
+            raise GraphFerryError(f"the name {text!r:.60} is not valid UTF-8")
+
+
 class SourceNode:
     def __init__(self, proto: Any, depth: int) -> None:
         self.proto = proto
+        _check_texts((proto.name, proto.op_type, proto.domain, proto.overload, *proto.input))
+        _check_texts((*proto.output, *(attr.name for attr in proto.attribute)))
         self.domain = domain_of(proto)
         self.op: str = f"{self.domain}.{proto.op_type}" if self.domain else proto.op_type
         self.outputs: list[str] = list(proto.output)
@@ -66,6 +75,7 @@ class Body:
         stored = [(tensor.name, tensor) for tensor in getattr(proto, "initializer", ())]
         stored += [(s.values.name, s) for s in getattr(proto, "sparse_initializer", ())]
         self.initializers = by_name(stored, "initializer")
+        _check_texts((*self.inputs, *self.outputs, *self.initializers))
         self.nodes = [SourceNode(node, depth) for node in proto.node]
         self.producers: dict[str, SourceNode] = {}
         supplied = {*self.inputs, *self.initializers}

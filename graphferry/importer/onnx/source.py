@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,13 @@ from typing import Any
 
 import onnx
 
-from graphferry.errors import GraphFerryError, NoOpNameFoundException, refusing_damage
+from graphferry.errors import (
+    GraphFerryError,
+    InternalError,
+    NoOpNameFoundException,
+    refusing_damage,
+    suppress_refusal,
+)
 from graphferry.formats.onnx.metadata import read_metadata
 from graphferry.formats.onnx.tensors import decode_dtype, decode_type, encode_type, external_bytes
 from graphferry.formats.onnx.writing import stored_tensors
@@ -36,6 +42,7 @@ from graphferry.importer.ordering import check_calls
 from graphferry.importer.paths import inside_folder
 from graphferry.importer.request import Request, Survey, refined, unknown_name
 from graphferry.importer.unmapped import unmapped_error
+from graphferry.ops.loop_limits import check_trip_counts
 
 _FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 """Before it, every initialiser had to be listed among the inputs, and none could be fed."""
@@ -116,9 +123,11 @@ class OnnxSource:
         try:
             if optional and self.model.ir_version >= _FIRST_IR_WITH_OPTIONAL_INPUTS:
                 # Unless one of them is needed as a constant, such as for a kernel's size.
-                with suppress(GraphFerryError):
+                with suppress_refusal():
                     return self._translate(request, translator, nodes, outputs, optional, listing)
             return self._translate(request, translator, nodes, outputs, (), listing)
+        except InternalError:
+            raise
         except GraphFerryError as error:
             raise (self._blockers(translator, nodes, outputs) or error) from error.__cause__
 
@@ -181,6 +190,7 @@ class OnnxSource:
                 self._check_dtype(name, result)
             named = {name: value for name, value in scope.values.items() if value is not None}
             graph = builder.finish(results, named)
+        check_trip_counts(graph)
         if listing is not None:
             listing.used = read
             for node in nodes:
@@ -191,7 +201,7 @@ class OnnxSource:
         for name in filter(self.body.initializers.__contains__, inputs):
             stored = translator.initializer(self.body, name).known
             # An input that the user has given another shape or type may have outgrown its default.
-            with suppress(GraphFerryError) if name in request.inputs else nullcontext():
+            with suppress_refusal() if name in request.inputs else nullcontext():
                 defaults[name] = conform(name, stored, types[name], "the default of")
         unused = self._unused_inputs(read | inputs.keys(), fixed)
         return Program(
@@ -214,7 +224,7 @@ class OnnxSource:
             names = [name for name in names if name not in body.initializers]
         for position, name in enumerate(sorted(names, key=body.initializers.__contains__)):
             # A type that cannot be read is no reason to refuse a model that never uses it.
-            with suppress(GraphFerryError):
+            with suppress_refusal():
                 if name in unused and (type := self._declared_type(name)):
                     unused[name] = UnusedInput(type, position, name not in body.initializers)
         return unused
@@ -232,7 +242,7 @@ class OnnxSource:
         if name in self.body.producers and (
             declared is None or tensor_type(declared).shape is None
         ):
-            with suppress(GraphFerryError):
+            with suppress_refusal():
                 uncut = replace(request, outputs=[name], inputs={}, fixed={})
                 declared = self.translate(uncut).graph.outputs[0].type
         return refined(name, declared, request.inputs.get(name))

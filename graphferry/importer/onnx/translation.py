@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto
 
-from graphferry.errors import GraphFerryError, counted
+from graphferry.errors import GraphFerryError, counted, is_builtin
 from graphferry.formats.onnx.tensors import (
     Locate,
     decode_sparse,
@@ -155,6 +155,8 @@ class Scope:
         while inputs and inputs[-1] is None:
             inputs.pop()
         attrs = self.attributes(node)
+        if mapping.takes_any_attribute and is_builtin(mapping.function):
+            _check_attribute_names(node, self.versions.get(node.domain, 0), attrs)
         site = NodeSite(self, node, attrs, self.versions.get(node.domain, 0), node.outputs)
         result = mapping.apply(inputs, attrs, site=site)
         results = list(result) if isinstance(result, list | tuple) else [result]
@@ -182,9 +184,27 @@ def _check_form(node: SourceNode, version: int) -> None:
             raise GraphFerryError(f"its attribute {attr.name!r} must be of type {name}")
 
 
+def _check_attribute_names(node: SourceNode, version: int, attrs: Mapping[str, Any]) -> None:
+    """For a mapping whose own signature does not name its attributes."""
+    if (schema := schema_of(node.proto.op_type, version, node.domain)) is None:
+        return
+    for name in sorted(attrs.keys() - _attribute_types(schema).keys()):
+        raise GraphFerryError(f"the attribute {name}={attrs[name]!r:.60} is not supported")
+    for name in sorted(_required_attributes(schema) - attrs.keys()):
+        raise GraphFerryError(f"the attribute {name!r} is missing")
+
+
 @cache
 def _attribute_types(schema: Any) -> dict[str, Any]:
-    return {name: int(attr.type) for name, attr in schema.attributes.items()}
+    """With those that the operator gained later, which some exporters write too early."""
+    newest = onnx.defs.get_schema(schema.name, domain=schema.domain)
+    attributes = {**newest.attributes, **schema.attributes}
+    return {name: int(attr.type) for name, attr in attributes.items()}
+
+
+@cache
+def _required_attributes(schema: Any) -> frozenset[str]:
+    return frozenset(name for name, attr in schema.attributes.items() if attr.required)
 
 
 _ELEMENT_KINDS = {

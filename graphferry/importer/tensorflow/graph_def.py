@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError, refusing_damage
+from graphferry.errors import GraphFerryError, InternalError, refusing_damage, suppress_refusal
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.tensors import decode_dtype, decode_shape
 from graphferry.graph import Builder, Program, Shape, TensorType, Type, Value, constant
@@ -37,6 +36,7 @@ from graphferry.importer.tensorflow.nodes import (
 from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_short
 from graphferry.importer.tensorflow.translation import Scope, Translator
 from graphferry.mappings.tensorflow.state import Slot, Store, dereferenced
+from graphferry.ops.loop_limits import check_trip_counts
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 _TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
@@ -116,6 +116,8 @@ class GraphDefSource:
             for setup in self.setups(structure.nodes):
                 self._set_up(setup, translator)
             return self._translate(ends, structure, translator, listing)
+        except InternalError:
+            raise
         except GraphFerryError as error:
             unmapped = blockers(structure, targets, translator.is_mapped)
             raise (unmapped or error) from error.__cause__
@@ -186,6 +188,8 @@ class GraphDefSource:
                 Scope(translator, structure, given).evaluate(setup.steps)
                 written = store.lasting_writes()
                 graph = builder.finish(list(written.values()))
+        except InternalError:
+            raise
         except GraphFerryError as error:
             unmapped = blockers(structure, setup.steps, translator.is_mapped)
             raise (unmapped or error) from error.__cause__
@@ -287,6 +291,7 @@ class GraphDefSource:
                     **dict(zip(ends.outputs, outputs, strict=True)),
                 }
                 graph = builder.finish([*outputs, *(slot.read() for slot in state)], names)
+                check_trip_counts(graph)
             return Program(
                 graph,
                 tuple(fed),
@@ -313,7 +318,7 @@ class GraphDefSource:
         ]
         for position, (edge, name) in enumerate(kept):
             # A type that cannot be read is no reason to refuse a model that never uses it.
-            with suppress(GraphFerryError):
+            with suppress_refusal():
                 if name in unused and (type := self._declared_type(edge)):
                     has_default = self.body.nodes[edge.node].op == "PlaceholderWithDefault"
                     is_required = ends.is_whole_signature and not has_default
@@ -346,6 +351,8 @@ class GraphDefSource:
         try:
             uncut = replace(request, outputs=[str(edge)], inputs={}, fixed={})
             return self.translate(uncut).graph.outputs[0].type
+        except InternalError:
+            raise
         except GraphFerryError:
             return None
 

@@ -179,6 +179,8 @@ def strided_slice(
     lengths = [len(entries) for vector in vectors if (entries := vector.entries()) is not None]
     if not lengths:
         raise GraphFerryError("the length of begin, end and strides must be known")
+    if lengths[0] > 32:
+        raise GraphFerryError(f"its masks have 32 bits, but it has {lengths[0]:,} indices")
 
     def item(position: int) -> Any:
         start, stop, step = (_entry(vector, position) for vector in vectors)
