@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphferry.errors import GraphFerryError, InternalError
-from graphferry.graph import Type
+from graphferry.errors import GraphFerryError, InternalError, counted, printable
+from graphferry.graph import Program, Type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request, SourceModel, Survey
+from graphferry.passes.draws import random_nodes
 
 MOST_TRIED_ALONE = 20
 """Each try is a whole import, and a training graph can have thousands of loose ends."""
@@ -29,6 +30,7 @@ class Inspection:
     survey: Survey
     inputs: Mapping[str, Type]
     outputs: Sequence[Output]
+    notes: Sequence[str] = ()
 
 
 def inspect(source: Any, request: Request) -> Inspection:
@@ -48,6 +50,7 @@ def inspect(source: Any, request: Request) -> Inspection:
         survey,
         {name: value.type for name, value in program.input_values.items()},
         [Output(name, value.type) for name, value in program.output_values.items()],
+        randomness_notes(program),
     )
 
 
@@ -59,3 +62,17 @@ def _alone(source: SourceModel, request: Request, name: str) -> Output:
     except GraphFerryError as error:
         return Output(name, blocker=error)
     return Output(name, program.graph.outputs[0].type)
+
+
+def randomness_notes(program: Program) -> list[str]:
+    """What to tell of a model whose outputs are drawn anew in each run; nothing, of any other."""
+    if not (nodes := list(dict.fromkeys(node.origin for node in random_nodes(program)))):
+        return []
+    name, op_type = nodes[0]
+    return [
+        f"the model is random at inference: {counted(len(nodes), 'node')} drawing numbers, first "
+        f"{name!r} ({printable(op_type)}). If that is dropout or augmentation, turn it off with "
+        "--set where an input controls it, or export the model again for inference. In Keras: "
+        "ExportArchive.add_endpoint with fn=lambda x: model(x, training=False). "
+        "In PyTorch: model.eval()"
+    ]

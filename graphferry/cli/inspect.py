@@ -34,6 +34,7 @@ def inspect(choice: options.ModelChoice, as_json: bool) -> None:
                 "outputs": [_described(output) for output in found.outputs],
                 "op_counts": op_counts,
                 "parameter_bytes": survey.parameter_bytes,
+                "notes": list(found.notes),
                 "next": next_command,
             }
         )
@@ -57,6 +58,8 @@ def inspect(choice: options.ModelChoice, as_json: bool) -> None:
             blocked.setdefault(str(output.blocker), []).append(repr(output.name))
     for blocker, names in blocked.items():
         show(f"\nWhat blocks {', '.join(names)}\n{textwrap.indent(blocker, '  ')}")
+    for note in found.notes:
+        show(f"\nNote\n{textwrap.fill(note, 100, initial_indent='  ', subsequent_indent='  ')}")
     show("\nNext")
     show_table([[next_command]])
 
@@ -75,7 +78,7 @@ def _described(output: Output) -> dict[str, Any]:
 
 
 def _next_words(choice: options.ModelChoice, found: Inspection) -> list[str]:
-    path = f"./{choice.path}" if str(choice.path).startswith("-") else str(choice.path)
+    path = choice.word
     working = [output.name for output in found.outputs if output.type]
     if not working:
         blocker = next((o.blocker for o in found.outputs if _unmapped(o)), None)

@@ -60,6 +60,11 @@ class ModelChoice:
                 raise GraphFerryError(f"{error}\n{OUTPUT_IS_A_TENSOR}") from error
             raise
 
+    @property
+    def word(self) -> str:
+        """The path, to be typed again."""
+        return f"./{self.path}" if str(self.path).startswith("-") else str(self.path)
+
     def words(self) -> list[str]:
         """The options, to be typed again."""
         options = {"--output": self.output, "--cut": self.cut, "--shape": self.shape}
@@ -124,6 +129,15 @@ debug_option = click.option(
     "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+seed_option = click.option(
+    "--seed", default=0, type=click.IntRange(min=0), metavar="N", help="For generated inputs."
+)
+tolerance_option = click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="FRACTION",
+    help="The error allowed, as a fraction of a tensor's scale. [default: measured]",
+)
 input_option = click.option(
     "--input",
     "files",

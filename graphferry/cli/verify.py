@@ -22,16 +22,9 @@ _FOR_CASES = ("path", "as_json", "debug", "limit", "tolerance", "outputs_only")
     help="Compare this model with MODEL, in place of graphferry's import.",
 )
 @options.input_option
-@click.option(
-    "--seed", default=0, type=click.IntRange(min=0), metavar="N", help="For generated inputs."
-)
+@options.seed_option
 @click.option("--outputs-only", is_flag=True, help="Do not compare node by node.")
-@click.option(
-    "--tolerance",
-    type=click.FloatRange(0, 1, max_open=True),
-    metavar="FRACTION",
-    help="The error allowed, as a fraction of a tensor's scale.",
-)
+@options.tolerance_option
 @click.option(
     "--reproducer", metavar="DIR", type=_PATH, help="Save the first node at fault as a case."
 )
@@ -54,7 +47,6 @@ def verify(
     MODEL is a model, or a folder of the cases that --record writes.
     """
     from graphferry.parity.cases import folders, recording
-    from graphferry.parity.conversion import Verdict
     from graphferry.parity.reports.html import write_page
     from graphferry.parity.verification import verify_imported
 
@@ -84,7 +76,8 @@ def verify(
     if as_json:
         show_json(report.as_dict())
     else:
-        show(f"{report}\n{Verdict.VERIFIED if report.ok else Verdict.DIFFERS}")
+        show(str(report))
+        show(f"{report.verdict}: {report.unproven}" if report.unproven else report.verdict)
     if record:
         recording.record(model, record, report.feeds)
         tell(f"recorded {record}")
@@ -92,7 +85,7 @@ def verify(
         write_page(report, html)
         tell(f"wrote {html}")
     if not report.ok:
-        raise SystemExit(1)
+        raise SystemExit(2 if report.unproven else 1)
 
 
 def _overlap(a: Path, b: Path) -> bool:

@@ -21,3 +21,5 @@ class Written:
     renamed_outputs: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     """What the user should be told, such as each check that was dropped."""
+    carried: Mapping[str, str] = field(default_factory=dict)
+    """For each output that holds new state, the input to feed it to in the next run."""

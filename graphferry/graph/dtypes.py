@@ -58,6 +58,10 @@ def is_complex(dtype: DType) -> bool:
     return dtype.kind == "c"
 
 
+def is_inexact(dtype: DType) -> bool:
+    return is_float(dtype) or is_complex(dtype)
+
+
 def is_narrow_float(dtype: DType) -> bool:
     """Whether arithmetic on `dtype` should be carried out in float32."""
     return dtype.itemsize < 4 and is_float(dtype)

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from graphferry.api.inspection import randomness_notes
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import staged_model
@@ -19,26 +16,20 @@ from graphferry.graph import Program
 from graphferry.graph.dtypes import as_text
 from graphferry.graph.feeds import spelling
 from graphferry.importer.request import Request
+from graphferry.parity.check import Check, SubjectFailed
+from graphferry.parity.comparison.tensors import check_tolerance
+from graphferry.parity.pairing import Counterpart
+from graphferry.parity.references.processes import ReferenceFailed, RunFailed
 from graphferry.parity.references.runners import (
     FeedSets,
     Imported,
     NoReference,
-    ReferenceFailed,
-    Results,
     Runner,
     reference_for,
     run_on_core,
-    second_opinion_for,
 )
-from graphferry.parity.reports.report import Report
-from graphferry.parity.trials import Trial, summarized
-
-
-class Verdict(enum.StrEnum):
-    VERIFIED = "verified"
-    EXPORT_CHECKED = "export checked, import not verified"
-    NOT_VERIFIED = "not verified"
-    DIFFERS = "results differ"
+from graphferry.parity.reports.report import Report, Verdict
+from graphferry.parity.trials import Trial
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class _Rejected(Exception):
 
 
 def convert_unchecked(program: Program, destination: Path, options: Options) -> Conversion:
-    notes = save(program, destination, options).notes
+    notes = [*save(program, destination, options).notes, *randomness_notes(program)]
     return Conversion(Verdict.NOT_VERIFIED, "the check was turned off", notes=notes)
 
 
@@ -67,17 +58,18 @@ def convert(
     feeds: Mapping[str, Any] | None = None,
     *,
     strict: bool = False,
+    tolerance: float | None = None,
+    seed: int = 0,
 ) -> Conversion:
     """Write `model`, unless the file differs from it or, if `strict`, is not fully verified."""
+    check_tolerance(tolerance)
     check_destination(destination, options)
     try:
         with staged_model(destination) as temporary:
             written = save(model.program, temporary, options)
-            outputs = [written.renamed_outputs.get(n, n) for n in model.program.outputs]
-            copy = Imported.open(temporary, Request(outputs), str(destination))
-            moved = channels_first_inputs(model.program, options.channels_first)
-            outcome = _Check(model, copy, written, moved).outcome(feeds)
-            outcome = replace(outcome, notes=written.notes)
+            copy = _reopened(model, temporary, str(destination), options, written)
+            outcome = _checked(model, copy, feeds, tolerance, seed)
+            outcome = replace(outcome, notes=[*written.notes, *randomness_notes(model.program)])
             is_lacking = strict and outcome.verdict is not Verdict.VERIFIED
             if outcome.verdict is Verdict.DIFFERS or is_lacking:
                 raise _Rejected
@@ -86,81 +78,57 @@ def convert(
     return outcome
 
 
-@dataclass(frozen=True)
-class _Check:
-    """The comparison of a model with the `copy` that was written of it."""
+def _reopened(
+    model: Imported, path: Path, label: str, options: Options, written: Written
+) -> Counterpart:
+    """The file at `path`, which was written of `model`."""
+    program = model.program
+    outputs = [*(written.renamed_outputs.get(n, n) for n in program.outputs), *written.carried]
+    copy = Imported.open(path, Request(outputs), label)
+    copy = replace(copy, steps=model.steps, carried=written.carried)
+    renamed = {name: written.renamed_inputs.get(name, name) for name in program.inputs}
+    inputs = {
+        name: its for name, new in renamed.items() if (its := spelling(new, copy.program.inputs))
+    }
+    moved = channels_first_inputs(program, options.channels_first)
+    return Counterpart(copy, model, inputs, channels_first=moved)
 
-    model: Imported
-    copy: Imported
-    written: Written
-    channels_first: Sequence[str]
 
-    def outcome(self, feeds: Mapping[str, Any] | None) -> Conversion:
+def _checked(
+    model: Imported,
+    copy: Counterpart,
+    feeds: Mapping[str, Any] | None,
+    tolerance: float | None,
+    seed: int,
+) -> Conversion:
+    try:
+        trials = Trial.several(model, feeds, seed)
+    except GraphFerryError as error:
+        if feeds is not None or error.keeps_class:
+            raise
+        return Conversion(Verdict.NOT_VERIFIED, str(error))
+    run_copy = _runner_for(copy.model, [trial.feeds for trial in trials])
+
+    def against(run: Runner, best: Verdict, reason: str | None = None) -> Conversion:
+        check = Check(model, run, trials, copy, run_copy, tolerance, is_own_export=True)
         try:
-            trials = Trial.several(self.model, feeds, seed=0)
-        except GraphFerryError as error:
-            if feeds is not None:
-                raise
-            return Conversion(Verdict.NOT_VERIFIED, str(error))
-        try:
-            run = reference_for(self.model)
-        except NoReference as error:
-            return self._against(run_on_core, trials, Verdict.EXPORT_CHECKED, str(error))
-        found = self._against(run, trials, Verdict.VERIFIED)
-        if found.verdict is not Verdict.NOT_VERIFIED:
-            return found
+            report = check.of_outputs(settles=True)
+        except SubjectFailed as error:
+            return Conversion(Verdict.DIFFERS, str(error))
+        except RunFailed as error:
+            # The source rejects the inputs, so they can tell nothing of the file.
+            return Conversion(Verdict.NOT_VERIFIED, reason or str(error))
+        if report.ok:
+            return Conversion(best, reason, report)
+        return Conversion(report.verdict, report.unproven, report)
+
+    try:
+        return against(reference_for(model), Verdict.VERIFIED)
+    except NoReference as error:
+        return against(run_on_core, Verdict.EXPORT_CHECKED, str(error))
+    except ReferenceFailed as error:
         # The core cannot vouch for the import, but it can still catch a faulty export.
-        second = self._against(run_on_core, trials, Verdict.NOT_VERIFIED, found.reason)
-        return second if second.report is not None else found
-
-    def _against(
-        self, run: Runner, trials: Sequence[Trial], success: Verdict, reason: str | None = None
-    ) -> Conversion:
-        """That of the first set of inputs that shows a difference, or else of all of them."""
-        references = run.each(self.model, [trial.feeds for trial in trials], None)
-        usable, refusals = [], []
-        for trial, expected in zip(trials, references, strict=True):
-            if isinstance(expected, GraphFerryError):
-                refusals.append(expected)
-            else:
-                usable.append((trial, expected))
-        if not usable:
-            return Conversion(Verdict.NOT_VERIFIED, str(trials[0].refusal(refusals[0])))
-        sets = [self._feeds(trial) for trial, _ in usable]
-        subjects = _runner_for(self.copy, sets).each(self.copy, sets, None)
-        reports = []
-        for (trial, expected), actual in zip(usable, subjects, strict=True):
-            if isinstance(actual, GraphFerryError):
-                # The source ran on these inputs, so the fault is the file's.
-                cause = f"the written file fails on {trial.description}: {actual}"
-                return Conversion(Verdict.DIFFERS, cause)
-            reports.append(report := self._compared(trial, expected, actual))
-            if not report.ok:
-                return Conversion(Verdict.DIFFERS, report=report)
-        outputs = [expected.outputs for _, expected in usable]
-        return Conversion(success, reason, summarized(reports, outputs, refusals))
-
-    def _feeds(self, trial: Trial) -> dict[str, Any]:
-        """Those of `trial`, as the copy takes them."""
-        feeds = {
-            self.written.renamed_inputs.get(name, name): (
-                np.moveaxis(x, -1, 1) if name in self.channels_first else x
-            )
-            for name, x in trial.feeds.items()
-        }
-        return {name: x for name, x in feeds.items() if spelling(name, self.copy.program.inputs)}
-
-    def _compared(self, trial: Trial, expected: Results, actual: Results) -> Report:
-        if (report := trial.report(expected, actual)).ok:
-            return report
-        references = [expected, *_second_opinion(self.model, trial.feeds)]
-        subjects = [actual, *_second_opinion(self.copy, self._feeds(trial))]
-        for pair in list(product(references, subjects))[1:]:
-            if (other := trial.report(*pair)).ok:
-                differing = ", ".join(repr(n) for n, y in report.outputs.items() if not y.ok)
-                warning = f"onnxruntime gives other results for {differing}; onnx.reference agrees"
-                return replace(other, warnings=[warning])
-        return report
+        return against(run_on_core, Verdict.NOT_VERIFIED, str(error))
 
 
 def _runner_for(copy: Imported, sets: FeedSets) -> Runner:
@@ -185,11 +153,3 @@ def _is_text(data: Any) -> bool:
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _second_opinion(model: Imported, feeds: Mapping[str, Any]) -> list[Results]:
-    """onnx.reference's results, if it has any."""
-    try:
-        return [second_opinion_for(model)(model, feeds)]
-    except (NoReference, ReferenceFailed):
-        return []

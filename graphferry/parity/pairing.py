@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +29,9 @@ class Counterpart:
     """The model, narrowed to the outputs that both have and the input shapes that both take."""
     inputs: Mapping[str, str]
     """Its name for each of the model's inputs that it has."""
-    remarks: list[str]
+    remarks: Sequence[str] = ()
+    channels_first: Sequence[str] = ()
+    """The model's inputs that it is known to take with their last axis in second place."""
 
     @classmethod
     def of(cls, against: Any, model: Imported) -> Counterpart:
@@ -62,11 +64,17 @@ class Counterpart:
             }
             request = replace(model.request, outputs=outputs, inputs=specs)
             model = replace(model, request=request, program=model.source.translate(request))
+        if not (model.program.state and other.program.state):
+            model, other = replace(model, steps=1), replace(other, steps=1)
         return cls(other, model, inputs, remarks)
 
     def feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         types = self.model.program.input_values
-        given = {self.inputs[name]: x for name, x in feeds.items() if name in self.inputs}
+        given = {
+            self.inputs[name]: np.moveaxis(x, -1, 1) if name in self.channels_first else x
+            for name, x in feeds.items()
+            if name in self.inputs
+        }
         laid_out = {
             name: in_layout(x, tensor_type(types[name].type).shape) for name, x in given.items()
         }

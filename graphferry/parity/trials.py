@@ -1,30 +1,27 @@
-"""Comparing outputs on one set of inputs, and summing up several sets."""
+"""The sets of inputs on which a model is checked, and comparing its outputs on one of them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
+from graphferry import ops
 from graphferry.api.model import Model
-from graphferry.errors import GraphFerryError, counted
+from graphferry.errors import GraphFerryError
+from graphferry.graph import Builder, Graph, Program
+from graphferry.graph.rewrite import inline
 from graphferry.graph.types import type_of
-from graphferry.parity.comparison.rounding import rounding_noise
-from graphferry.parity.comparison.tensors import compare, is_flat, is_rounding, leeways
-from graphferry.parity.inputs import generate_feed_sets, generate_feeds
-from graphferry.parity.references.runners import (
-    Imported,
-    ReferenceFailed,
-    Results,
-    Runner,
-)
+from graphferry.parity.comparison.noise import RoundingNoise, Samples
+from graphferry.parity.comparison.tensors import compare, criteria_of
+from graphferry.parity.inputs import generate_feed_sets
+from graphferry.parity.references.processes import ReferenceFailed, RunFailed
+from graphferry.parity.references.runners import Imported, Results
 from graphferry.parity.reports.report import Comparison, Report
 
 ADVICE = "\nThe inputs were generated; give real ones with --input, or sizes with --shape."
-_NOISE = "is nothing but rounding noise"
+_ORDINARY_SETS = ("usual", "edges")
 
 
 @dataclass(frozen=True)
@@ -33,62 +30,70 @@ class Trial:
 
     model: Imported
     feeds: Mapping[str, Any]
-    origin: str
-    advice: str
+    origin: str = "the given inputs"
+    advice: str = ""
     """What may help if the reference rejects the inputs."""
+    is_extreme: bool = False
+    """Its values were generated to lie far out, perhaps beyond what the model is for."""
 
     @classmethod
-    def of(cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int = 0) -> Trial:
-        if feeds is not None:
-            return cls(model, model.conformed(feeds), "the given inputs", "")
-        return cls._generated(model, generate_feeds(model.program, seed), seed)
+    def given(cls, model: Imported, feeds: Mapping[str, Any]) -> Trial:
+        return cls(model, model.conformed(feeds))
 
     @classmethod
     def several(cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int) -> list[Trial]:
         if feeds is not None:
-            return [cls.of(model, feeds)]
+            _check_loops_end(model.program, feeds)
+            return [cls.given(model, feeds)]
         return [
-            cls._generated(model, s.feeds, seed) for s in generate_feed_sets(model.program, seed)
+            cls(
+                model,
+                each.feeds,
+                f"generated inputs (seed {seed}, {each.name} set)",
+                ADVICE,
+                each.name not in _ORDINARY_SETS,
+            )
+            for each in generate_feed_sets(model.program, seed)
         ]
 
-    @classmethod
-    def _generated(cls, model: Imported, feeds: Mapping[str, Any], seed: int) -> Trial:
-        return cls(model, feeds, f"generated inputs (seed {seed})", ADVICE)
-
-    def expected(self, run: Runner) -> Results:
-        try:
-            return run(self.model, self.feeds)
-        except GraphFerryError as error:
-            raise self.refusal(error) from error
-
     def refusal(self, error: GraphFerryError) -> ReferenceFailed:
-        failed_to_load = type(error) is ReferenceFailed
-        return ReferenceFailed(f"{error}{'' if failed_to_load else self.advice}")
+        """`error`, with advice unless the reference failed before it saw the inputs."""
+        return error if type(error) is ReferenceFailed else RunFailed(f"{error}{self.advice}")
 
     def report(self, expected: Results, actual: Results, tolerance: float | None = None) -> Report:
-        """The comparison of the outputs."""
+        """The comparison of the outputs. Where there are several steps, each shows its worst."""
         program = self.model.program
-        leeway = leeways(program.graph, tolerance)
+        criteria = criteria_of(program.graph, tolerance)
+        steps = list(
+            zip([actual.outputs, *actual.later], [expected.outputs, *expected.later], strict=False)
+        )
 
-        @cache
-        def noises() -> list[Any]:
-            args = [*Model(program).arguments(self.feeds), *program.state.values()]
-            return rounding_noise(program.graph, args)
-
-        def compared(position: int, name: str) -> Comparison:
+        def compared(position: int, name: str, step: int) -> Comparison:
             value = program.graph.outputs[position]
+            own = criteria[value]
+            if step:  # Whatever reached the state may reach this output now.
+                state = [criteria[y] for y in program.graph.outputs[len(program.outputs) :]]
+                own = own._replace(is_random=any(each.is_random for each in (own, *state)))
+            ours, theirs = (outputs[position] for outputs in steps[step])
+            samples = self._samples[step * len(program.outputs) + position]
+            found = compare(name, ours, theirs, own, samples)
             node, op_type = value.node.source if value.node else ("", "")
-            ours, theirs = actual.outputs[position], expected.outputs[position]
-            found = compare(name, node or name, ours, theirs, leeway[value])
-            found = replace(found, op_type=op_type)
-            if found.ok or not is_rounding(
-                found, ours, theirs, lambda: noises()[position], wholly=True
-            ):
-                return found
-            return replace(found, problem=None, note=f"what differs {_NOISE}")
+            problem = found.problem and f"in run {step + 1}, " * bool(step) + found.problem
+            return replace(found, node=node or name, op_type=op_type, problem=problem)
 
-        outputs = {name: compared(position, name) for position, name in enumerate(program.outputs)}
-        return Report(actual.description, expected.description, self.description, outputs)
+        outputs = {}
+        for position, name in enumerate(program.outputs):
+            rows = [compared(position, name, step) for step in range(len(steps))]
+            outputs[name] = next((r for r in rows if not r.ok), max(rows, key=Comparison.severity))
+        report = Report(actual.description, expected.description, self.description, outputs)
+        return replace(report, feeds=self.feeds)
+
+    @cached_property
+    def _samples(self) -> Sequence[Samples]:
+        """For each output of each step."""
+        program = self.model.program
+        args = [*Model(program).arguments(self.feeds), *program.state.values()]
+        return RoundingNoise(_unrolled(program, self.model.steps)).samples(args)
 
     @property
     def description(self) -> str:
@@ -96,59 +101,29 @@ class Trial:
             name if isinstance(data, list | None) else f"{name} {type_of(data)}"
             for name, data in self.feeds.items()
         )
-        return f"{self.origin}: {fed}" if fed else "no inputs"
+        runs = f", {self.model.steps} runs in a row" * (self.model.steps > 1)
+        return f"{self.origin}: {fed}{runs}" if fed else f"no inputs{runs}"
 
 
-def summarized(
-    reports: Sequence[Report],
-    outputs: Sequence[Sequence[Any]],
-    refusals: Sequence[GraphFerryError],
-) -> Report:
-    """Passing `reports` as one, with a warning for whatever makes it prove less.
-
-    `outputs` are the reference's for each report, and `refusals` its errors on the other trials.
-    """
-    report = _merged(reports)
-    warnings = list(dict.fromkeys(warning for each in reports for warning in each.warnings))
-    warnings += _weaknesses(report, outputs)
-    if refusals:
-        warnings.append(f"{counted(len(refusals), 'set')} of inputs left out: {refusals[0]}")
-    return replace(report, warnings=warnings)
+def _check_loops_end(program: Program, feeds: Mapping[str, Any]) -> None:
+    """The core bounds a loop's iterations, and a framework does not."""
+    if any(node.op is ops.while_op for node in program.graph.walk()):
+        try:
+            Model(program).run(feeds, seed=0)
+        except GraphFerryError as error:
+            if error.keeps_class:
+                raise
 
 
-def _merged(reports: Sequence[Report]) -> Report:
-    """Each tensor is shown where its error was largest."""
-    first = reports[0]
-    if len(reports) == 1:
-        return first
-
-    def worst(rows: Sequence[Comparison]) -> dict[str, Comparison]:
-        found: dict[str, Comparison] = {}
-        for row in rows:
-            found[row.name] = max(found.get(row.name, row), row, key=lambda c: c.error or 0)
-        return found
-
-    return replace(
-        first,
-        inputs=f"{first.inputs}; and {counted(len(reports) - 1, 'more set')}",
-        outputs=worst([output for report in reports for output in report.outputs.values()]),
-        tensors=list(worst([tensor for report in reports for tensor in report.tensors]).values()),
-    )
-
-
-def _weaknesses(report: Report, outputs: Sequence[Sequence[Any]]) -> Iterator[str]:
-    """A warning for each output that a wrong model could have matched as well."""
-    for found, *results in zip(report.outputs.values(), *outputs, strict=True):
-        if found.is_random or not all(isinstance(y, np.ndarray) for y in results):
-            continue
-        tolerance = found.tolerance or 0.0
-        values = np.concatenate([y.ravel() for y in results])
-        if found.note:
-            why = _NOISE
-        elif not values.size:
-            why = "is empty"
-        elif is_flat(values, tolerance) and (values.size > 1 or not values.all()):
-            why = "is flat: its values are all alike"
-        else:
-            continue
-        yield f"the output {found.name!r} {why}, so its match proves little"
+def _unrolled(program: Program, steps: int) -> Graph:
+    """A graph that runs `program` several times on the same inputs, and gives all the outputs."""
+    if steps == 1:
+        return program.graph
+    with Builder() as builder:
+        args = [builder.input(x.type) for x in program.graph.inputs]
+        outputs = []
+        for _ in range(steps):
+            results = inline(program.graph, args)
+            outputs += results[: len(program.outputs)]
+            args[len(program.inputs) :] = results[len(program.outputs) :]
+        return builder.finish(outputs)

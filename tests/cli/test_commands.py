@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import graphferry as gf
 from graphferry.cli import main
-from graphferry.parity.references import runners
+from graphferry.parity.references import processes, runners
 
 ROOT = Path(__file__).parents[2]
 IMAGES = "--input digits_images.npy"
@@ -108,7 +108,7 @@ def test_a_mismatch_exits_1_and_leaves_the_folder_as_it_was(monkeypatch):
 )
 def test_checks_that_fall_short(monkeypatch, extra, verdict, advice):
     def failing(model, feeds, trace):
-        return runners.RunFailed("no kernel")
+        return processes.RunFailed("no kernel")
 
     use_reference(monkeypatch, failing, extra)
     cli("convert digits.pb -o d.ferry --strict", 1)

@@ -1,8 +1,6 @@
 """`convert` keeps a right file, rejects a wrong one, and says how far its check went."""
 
-import importlib
 import json
-import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -20,27 +18,18 @@ from graphferry.exporter import saving
 from graphferry.formats.onnx import writing
 from graphferry.graph import rewrite
 from graphferry.parity import conversion
-from graphferry.parity.references import runners, worker
+from graphferry.parity.references import runners
 from tests.arrays import floats
 from tests.parity.harness import case, tf
+from tests.verification.references import run_in_this_process
 
 TARGETS = ["out.onnx", "out.pb", "out --format saved_model"]
 
 
 @pytest.fixture(autouse=True)
 def workspace(tmp_path, monkeypatch):
-    """The frameworks run in this process, since each start of TensorFlow takes seconds."""
-
-    def run_here(framework, module, folder):
-        try:
-            worker.serve(importlib.import_module(module).start, folder)
-        except SystemExit as error:
-            raise runners.ReferenceFailed(f"{framework} could not run the model: {error}") from None
-        finally:
-            os.chdir(tmp_path)
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runners, "_run_worker", run_here)
+    run_in_this_process(monkeypatch)
 
 
 def convert(line, status=0):
@@ -84,7 +73,7 @@ def test_each_side_runs_in_its_own_framework(target, flags):
     assert outcome["verdict"] == "verified"
     assert "m.pb in TensorFlow" in report["reference"]
     assert ("in onnxruntime" if "onnx" in target else "in TensorFlow") in report["subject"]
-    assert report["inputs"].endswith("and 2 more sets")
+    assert report["inputs"].endswith("more sets")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -103,7 +92,7 @@ def test_a_file_that_cannot_run_is_rejected(monkeypatch):
             ops.gather(xs[0], ops.cast(abs(xs[0]), "int64") + 9) if node.op is ops.neg else None
         ),
     )
-    assert "the written file fails" in convert("m.pb -o out.onnx", 1)["reason"]
+    assert "out.onnx fails on generated inputs" in convert("m.pb -o out.onnx", 1)["reason"]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -76,7 +76,7 @@ def test_a_right_conversion_raises_no_alarm(end):
 def test_the_first_node_after_which_nothing_matches_is_named(change, ours, theirs):
     report = gf.verify(source(), against=conversion(*change))
     assert [tensor.node for tensor in report.tensors if not tensor.ok] == [ours]
-    assert f"astray at {theirs} " in report.first_divergence.problem
+    assert f"first differs at {theirs} " in report.first_divergence.problem
 
 
 def test_equal_classes_do_not_vouch_for_the_logits():
@@ -104,7 +104,8 @@ def test_a_fault_behind_a_dropout_shows_when_it_is_off(rate, found):
         mask = Cast<to=1>(keep) a = Sin(x) kept = Mul(a, mask) y = Relu(kept)
     }"""
     feeds, other = {"x": floats(99), "rate": rate}, text.replace("1.0", "2.0")
-    assert gf.verify(onnx_model(text), feeds, onnx_model(other)).ok
+    verdict = gf.verify(onnx_model(text), feeds, onnx_model(other)).verdict
+    assert verdict == ("not verified" if rate else "verified")
     report = gf.verify(onnx_model(text), feeds, onnx_model(other.replace("Relu", "Elu")))
     assert (report.first_divergence and report.first_divergence.node) == found
 

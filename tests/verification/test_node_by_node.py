@@ -73,7 +73,7 @@ def test_a_planted_fault_is_located(node, right, wrong):
     model = around(node)
     report = gf.verify(model, overrides={"here": right})
     assert report.ok, str(report)
-    for fault in (lambda *args: right(*args) * 1.01, lambda *args: wrong(*args)):
+    for fault in (lambda *args: right(*args) * 1.001, lambda *args: wrong(*args)):
         report = gf.verify(model, overrides={"here": fault})
         assert [tensor.node for tensor in report.tensors if not tensor.ok] == ["here"]
         assert node.startswith(report.as_dict()["first_divergence"]["op_type"])
@@ -90,11 +90,11 @@ def test_small_errors_that_add_up_blame_no_node():
     steps = " ".join(f"x{n + 1} = Neg(x{n})" for n in range(10))
     model = onnx_model(f"(float[5] x0) => (x10) {{ {steps} }}")
     overrides = {"Neg": lambda x: x * -1.0002}
-    report = gf.verify(model, overrides=overrides)
+    report = gf.verify(model, overrides=overrides, tolerance=5e-4)
     assert not report.ok and all(tensor.ok for tensor in report.tensors)
     assert "errors add up, first at x3" in report.warnings[0]
     assert gf.verify(model, overrides=overrides, tolerance=3e-3).ok
-    assert gf.verify(model, overrides=overrides, tolerance=1e-4).first_divergence.node == "x1"
+    assert gf.verify(model, overrides=overrides).first_divergence.node == "x1"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphferry as gf
-from graphferry.parity.references import runners
+from graphferry.parity.references import processes
 
 DIGITS = Path(__file__).parents[2] / "fixtures" / "digits.pb"
 
@@ -60,6 +60,6 @@ def test_against_another_file(tmp_path):
 def test_a_failing_framework_is_reported(tmp_path, monkeypatch, code, timeout, message):
     (tmp_path / "tensorflow.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(runners, "TIMEOUT_SECONDS", timeout)
+    monkeypatch.setattr(processes, "TIMEOUT_SECONDS", timeout)
     with pytest.raises(gf.GraphFerryError, match=message):
         gf.verify(DIGITS)

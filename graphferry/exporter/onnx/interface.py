@@ -108,7 +108,8 @@ def fill_model(model: Any, program: Program, graph: Graph) -> tuple[dict[str, Ar
             f"declared as optional tensors, since their ranks are open: {', '.join(wrapped)}. "
             "For plain tensors, which more runtimes take, give the inputs' shapes with --shape"
         )
-    return encoder.weights, Written(renamed_outputs=renamed, notes=notes)
+    carried = dict(zip(outputs[len(program.outputs) :], states, strict=True))
+    return encoder.weights, Written(renamed_outputs=renamed, carried=carried, notes=notes)
 
 
 def _inferred(

@@ -44,6 +44,7 @@ class _End(NamedTuple):
 class _Ends(NamedTuple):
     inputs: dict[str, _End]
     outputs: dict[str, _End]
+    carried: dict[str, str]
     notes: list[str]
 
 
@@ -57,7 +58,8 @@ def write_graph_def(program: Program, path: Path) -> Written:
         for role, renamed in (("input", inputs), ("output", outputs))
         for name, tensor in renamed.items()
     ]
-    return Written(inputs, outputs, [*ends.notes, *notes])
+    carried = {outputs.get(y, y): inputs.get(x, x) for y, x in ends.carried.items()}
+    return Written(inputs, outputs, carried=carried, notes=[*ends.notes, *notes])
 
 
 def write_saved_model(program: Program, path: Path) -> Written:
@@ -79,7 +81,7 @@ def write_saved_model(program: Program, path: Path) -> Written:
     meta_graph.signature_def["serving_default"].CopyFrom(signature)
     (path / "variables").mkdir(parents=True)
     _write(saved_model, path / "saved_model.pb")
-    return Written(notes=ends.notes)
+    return Written(carried=ends.carried, notes=ends.notes)
 
 
 def _write(proto: Any, path: Path) -> None:
@@ -109,12 +111,12 @@ def _fill(graph_def: Any, program: Program) -> _Ends:
     program = with_unused_inputs(with_optional_as_tensors(program), _is_passable)
     inputs, outputs = list(program.inputs), list(program.outputs)
     notes = dropped_input_notes(program)
-    defaults = dict(program.defaults)
+    defaults, carried = dict(program.defaults), {}
     for name, start in program.state.items():
         # Inputs and outputs are both nodes, so a variable gives way to the names of either.
         inputs.append(before := _unused(name, [*inputs, *outputs]))
         outputs.append(after := _unused(f"{name.removesuffix(':0')}_next", [*inputs, *outputs]))
-        defaults[before] = start
+        defaults[before], carried[after] = start, before
         notes.append(
             f"the variable {printable(name)} became the optional input {printable(before)}; "
             f"feed it the output {printable(after)} to carry it into the next run"
@@ -123,7 +125,7 @@ def _fill(graph_def: Any, program: Program) -> _Ends:
     graph = _translated(program)
     graph_def.versions.producer = GRAPH_DEF_VERSION
     writer = Writer(graph_def.node, graph_def.library)
-    ends = _Ends({}, {}, notes)
+    ends = _Ends({}, {}, carried, notes)
 
     # The ends choose their names before any other node does.
     placeholders = [writer.names.claim(name.removesuffix(":0")) for name in inputs]

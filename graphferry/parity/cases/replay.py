@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from graphferry.api.array_files import read_feeds
-from graphferry.errors import GraphFerryError, counted, printable
+from graphferry.errors import GraphFerryError, InternalError, counted, printable
 from graphferry.parity.cases.folders import EXPECTED, INPUTS, MODEL_NAMES, read_notes, request_in
 from graphferry.parity.comparison.tensors import check_tolerance
 from graphferry.parity.references.runners import Imported, Results, run_on_core
@@ -46,6 +46,8 @@ def replay(case: Path, tolerance: float | None = None) -> Replay:
     check_tolerance(tolerance)
     try:
         return Replay(case, _compared(case, tolerance))
+    except InternalError:
+        raise
     except (GraphFerryError, OSError) as error:
         return Replay(case, refusal=str(error))
 
@@ -61,9 +63,10 @@ def _compared(case: Path, tolerance: float | None) -> Report:
         raise GraphFerryError(f"{EXPECTED} holds no outputs, so there is nothing to compare")
     notes = read_notes(case)
     model = Imported.open(case / models[0], request_in(notes, expected))
+    model = replace(model, steps=1)
     origin = f", recorded from {notes['reference']}" if "reference" in notes else ""
     recorded = Results([expected.get(name) for name in model.program.outputs], EXPECTED + origin)
-    trial = Trial.of(model, feeds)
+    trial = Trial.given(model, feeds)
     return trial.report(recorded, run_on_core(model, trial.feeds), tolerance)
 
 

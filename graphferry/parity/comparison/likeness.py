@@ -5,102 +5,140 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
-from graphferry.graph.dtypes import Array, is_float, is_integer
-from graphferry.parity.comparison.rounding import is_inexact, widened
-from graphferry.parity.comparison.tensors import Leeway, allowed, compare
+from graphferry.graph.dtypes import STRING, Array, is_float, is_inexact, is_integer
+from graphferry.parity.comparison.distances import computable, widened
+from graphferry.parity.comparison.tensors import Criteria, compare, decisive_error
 from graphferry.parity.reports.report import Comparison
 
 _MOST_PERMUTED_AXES = 5
 _PROBES = 32
+_LEAST_SLACK = 2e-3
+"""Room in a summary of a tensor for a few values that were rounded the other way."""
 
-Outline = tuple[float, float, float]
+
+class Layout(NamedTuple):
+    """A tensor, and an order in which to read its axes of more than one element."""
+
+    data: Array
+    axes: tuple[int, ...]
+
+    @property
+    def view(self) -> Array:
+        return self.data.squeeze().transpose(self.axes)
+
+    def filled_from(self, other: Layout) -> Array:
+        """An array like this one, which holds the elements of `other`."""
+        copy = self._replace(data=np.empty(self.data.shape, self.data.dtype))
+        copy.view[...] = other.view.reshape(copy.view.shape)
+        return copy.data
+
+
+class Candidate(NamedTuple):
+    """A tensor that was given, and one called `name` that was found. Their views are in step."""
+
+    name: str
+    given: Layout
+    found: Layout
 
 
 class Pool:
-    """Tensors among which to look for a twin."""
+    """Tensors among which to look for the counterpart of another."""
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
-        self._by_size: dict[int, list[tuple[str, Array, Outline]]] = {}
+        self._by_size: dict[int, list[tuple[str, Array, tuple[float, float]]]] = {}
         for name, x in tensors.items():
-            self._by_size.setdefault(x.size, []).append((name, x, _outline(x)))
+            self._by_size.setdefault(x.size, []).append((name, x, _moments(x)))
 
-    def twin(self, data: Array, leeway: Leeway) -> Comparison | None:
-        """The comparison with the first tensor that matches `data`, under that one's name."""
-        outline = _outline(data)
-        slack = (2 * allowed(data.dtype, leeway) + 1e-12) * max(map(abs, outline))
+    def candidates(self, data: Array, criteria: Criteria) -> Iterator[Candidate]:
+        """The tensors that look like `data` at a glance, which rules out nearly all of them."""
+        if data.size not in self._by_size:
+            return iter(())
+        mean, size = _moments(data)
+        tolerance = max(2 * decisive_error(data.dtype, criteria), _LEAST_SLACK)
         others = {
             name: x
-            for name, x, its in self._by_size.get(data.size, ())
-            if not any(abs(a - b) > slack for a, b in zip(outline, its, strict=True))
+            for name, x, (its_mean, its_size) in self._by_size[data.size]
+            if not max(abs(mean - its_mean), abs(size - its_size)) > tolerance * size
         }
-        likely = (pair for pair in _pairs(data, others) if _probes_agree(*pair[1:], leeway))
-        return next((row for pair in likely if (row := _compared(*pair, leeway)).ok), None)
+        return (each for each in _candidates(data, others) if _probes_agree(each, tolerance))
+
+    def equal(self, data: Array, criteria: Criteria) -> Comparison | None:
+        """The comparison with the first tensor that matches `data`, under that one's name."""
+        rows = (_compared(each, criteria) for each in self.candidates(data, criteria))
+        return next((row for row in rows if row.ok), None)
 
 
-def _outline(x: Array) -> Outline:
-    """What no layout changes. NaN stands for what is not known, and rules nothing out."""
-    if not x.size or not is_float(x.dtype):
-        return math.nan, math.nan, math.nan
+def _moments(x: Array) -> tuple[float, float]:
+    """The mean, and the mean magnitude. NaN stands for what is not known, and rules nothing out."""
+    if not (is_float(x.dtype) or (is_integer(x.dtype) and x.size > _PROBES**2)):
+        return math.nan, math.nan
     with np.errstate(all="ignore"):
-        return float(x.min()), float(x.max()), float(x.mean(dtype=np.float64))
+        x = computable(x)
+        return float(x.mean(dtype=np.float64)), float(np.abs(x).mean(dtype=np.float64))
 
 
-def nearest(data: Array, others: Mapping[str, Array], leeway: Leeway) -> Comparison | None:
-    """The comparison with the closest of the floats in `others`, under that one's name."""
-    pairs = _pairs(data, others) if is_inexact(data.dtype) else ()
-    best = min(pairs, key=lambda pair: _distance(*pair[1:]), default=None)
-    return best and _compared(*best, leeway)
+def closest(data: Array, others: Mapping[str, Array]) -> Candidate | None:
+    """The numbers in `others` that are closest to `data`."""
+    is_numeric = is_inexact(data.dtype) or is_integer(data.dtype)
+    return min(_candidates(data, others) if is_numeric else (), key=_distance, default=None)
 
 
-def _pairs(data: Array, others: Mapping[str, Array]) -> Iterator[tuple[str, Array, Array]]:
+def nearest(data: Array, others: Mapping[str, Array], criteria: Criteria) -> Comparison | None:
+    """The comparison with the `closest` of `others`, under that one's name."""
+    best = closest(data, others)
+    return best and _compared(best, criteria)
+
+
+def _compared(candidate: Candidate, criteria: Criteria) -> Comparison:
+    name, given, found = candidate
+    with np.errstate(all="ignore"):
+        return compare(name, given.filled_from(found), given.data, criteria)
+
+
+def _candidates(data: Array, others: Mapping[str, Array]) -> Iterator[Candidate]:
+    """Each way in which one of `others` could be `data`, transposed and reshaped."""
+    plain, *transposed = _layouts(data)
     for name, other in others.items():
         if other.size == data.size and _family(other) == _family(data):
-            yield from ((name, ours, theirs) for ours, theirs in _layouts(data, other))
-
-
-def _compared(name: str, ours: Array, theirs: Array, leeway: Leeway) -> Comparison:
-    return compare(name, "", theirs.ravel().astype(ours.dtype), ours.ravel(), leeway)
+            layouts = _layouts(other)
+            yield from (Candidate(name, plain, layout) for layout in layouts)
+            if sorted(plain.view.shape) != sorted(layouts[0].view.shape):
+                yield from (Candidate(name, layout, layouts[0]) for layout in transposed)
 
 
 def _family(x: Array) -> str:
     return "float" if is_float(x.dtype) else "integer" if is_integer(x.dtype) else x.dtype.kind
 
 
-def _layouts(a: Array, b: Array) -> Iterator[tuple[Array, Array]]:
-    """Views of both, whose elements are in step if one is the other transposed and reshaped."""
-    a, b = a.squeeze(), b.squeeze()
-    yield a, b
-    yield from ((a, view) for view in _transposes(b))
-    if sorted(a.shape) != sorted(b.shape):
-        yield from ((view, b) for view in _transposes(a))
+def _layouts(x: Array) -> list[Layout]:
+    axes = tuple(range(x.squeeze().ndim))
+    orders = permutations(axes) if len(axes) <= _MOST_PERMUTED_AXES else [axes]
+    return [Layout(x, order) for order in orders]
 
 
-def _transposes(x: Array) -> Iterator[Array]:
-    if x.ndim <= _MOST_PERMUTED_AXES:
-        yield from map(x.transpose, list(permutations(range(x.ndim)))[1:])
-
-
-def _probes(a: Array, b: Array) -> tuple[Array, Array]:
+def _probes(candidate: Candidate) -> tuple[Array, Array]:
     """A few finite elements of each, from the same scattered places."""
+    a, b = candidate.given.view, candidate.found.view
     places = (np.arange(1, _PROBES) * math.sqrt(2) % 1 * a.size).astype(np.intp)
     x, y = widened(a.flat[places]), widened(b.flat[places])
     finite = np.isfinite(x) & np.isfinite(y)
     return x[finite], y[finite]
 
 
-def _distance(a: Array, b: Array) -> float:
-    x, y = _probes(a, b)
+def _distance(candidate: Candidate) -> float:
+    x, y = _probes(candidate)
     return float(np.abs(x - y).sum())
 
 
-def _probes_agree(a: Array, b: Array, leeway: Leeway) -> bool:
-    """A quick look, which rules out nearly every pair."""
-    if not is_inexact(a.dtype) or a.size <= _PROBES:
+def _probes_agree(candidate: Candidate, tolerance: float) -> bool:
+    """Whether all but two of a few elements are alike."""
+    data = candidate.given.data
+    if data.size <= _PROBES or data.dtype == STRING:
         return True
-    x, y = _probes(a, b)
-    # The tensor's scale, which the probes may miss, is at most 100 times a usual magnitude, or 1.
-    scale = max(1.0, 100 * np.abs(x).max(initial=0))
-    return bool(np.abs(x - y).max(initial=0) <= allowed(a.dtype, leeway) * scale)
+    x, y = _probes(candidate)
+    allowed = tolerance * np.abs(x).max(initial=0) if is_inexact(data.dtype) else 0
+    return bool(np.count_nonzero(np.abs(x - y) > allowed) <= 2)

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Value
-from graphferry.graph.dtypes import Array
+from graphferry.graph import Graph, Value
+from graphferry.graph.dtypes import Array, is_inexact
 from graphferry.graph.types import type_of
+from graphferry.parity.comparison.distances import is_flat
 from graphferry.parity.comparison.likeness import Pool, nearest
-from graphferry.parity.comparison.rounding import is_inexact
-from graphferry.parity.comparison.tensors import Leeway, is_flat, leeways
+from graphferry.parity.comparison.tensors import Criteria
 from graphferry.parity.references.tracing import Trace
 from graphferry.parity.reports.report import NO_COUNTERPART, Comparison
 
@@ -30,10 +30,10 @@ class Side:
         feeds: Mapping[str, Any],
         tolerance: float | None,
     ) -> None:
-        self.trace, self.tensors = trace, tensors
-        self.leeways = leeways(trace.program.graph, tolerance)
-        self.varying = _varying(trace)
-        self.telling = [n for n in trace.tensors if n in self.varying and _is_telling(tensors[n])]
+        self.trace, self.tensors, self.feeds = trace, tensors, feeds
+        self.criteria = Criteria(chosen=tolerance, is_local=True)
+        self.varying = varying_tensors(trace)
+        self.telling = [n for n in tensors if n in self.varying and is_telling(tensors[n])]
         fed = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
         self.pool = Pool(fed | {name: tensors[name] for name in self.telling})
         names = {tensor.value: name for name, tensor in trace.tensors.items()}
@@ -41,12 +41,9 @@ class Side:
         self.twins: dict[str, Comparison | None] = {}
         self.reads: dict[str, tuple[str, ...]] = {}
 
-    def leeway(self, name: str) -> Leeway:
-        return self.leeways[self.trace.tensors[name].value]._replace(is_random=False)
-
     def look_in(self, other: Side) -> None:
-        """Find each telling tensor's twin. One that depends on random draws need not have one."""
-        found = {n: other.pool.twin(self.tensors[n], self.leeway(n)) for n in self.telling}
+        """Match each non-constant tensor with an equal one in the other model, if it has one."""
+        found = {n: other.pool.equal(self.tensors[n], self.criteria) for n in self.telling}
         values = {name: self.trace.tensors[name].value for name in found}
         drawn = _drawn(self.trace, {values[name] for name, row in found.items() if row})
         self.twins = {name: row for name, row in found.items() if values[name] not in drawn}
@@ -77,12 +74,11 @@ class Side:
 def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> list[Comparison]:
     """A comparison for each telling tensor of `ours`, given those of the outputs.
 
-    A conversion fuses nodes, so a tensor without a counterpart is no fault by itself. One fails only
-    if nothing has a counterpart from there to an output that differs.
+    Each side must have looked in the other. A conversion fuses nodes, so a tensor without a
+    counterpart is no fault by itself. One fails only if nothing has a counterpart from there to an
+    output that differs.
     """
-    ours.look_in(theirs)
-    theirs.look_in(ours)
-    pairs = list(zip(ours.outputs, theirs.outputs, strict=True))
+    pairs = list(zip(ours.outputs, theirs.outputs, strict=False))
     ends = [
         (a, b)
         for (a, b), output in zip(pairs, outputs, strict=True)
@@ -107,7 +103,7 @@ def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> li
             found = faults[name]
         else:
             found = Comparison("", "", "", note=NO_COUNTERPART)
-            if name in our_lost and (near := nearest(data, their_lost, ours.leeway(name))):
+            if name in our_lost and (near := nearest(data, their_lost, ours.criteria)):
                 note = f"{NO_COUNTERPART}; the nearest is {near.name}"
                 found = replace(near, problem=None, note=note, shape=None)
         found = replace(found, name=name, node=tensor.node, op_type=tensor.op_type)
@@ -125,10 +121,12 @@ def _faults(
     faults = {}
     for name, data in first.items():
         problem = "nothing from here on has a counterpart in the other model"
-        near = nearest(data, suspects, ours.leeway(name))
+        near = nearest(data, suspects, ours.criteria)
         found = near or Comparison(next(iter(suspects), ""), "", "")
         if suspect := theirs.trace.tensors.get(found.name):
-            problem += f", which goes astray at {suspect.node or suspect.name} ({suspect.op_type})"
+            problem += (
+                f", which first differs at {suspect.node or suspect.name} ({suspect.op_type})"
+            )
             found = replace(found, shape=suspects[found.name].shape)
         faults[name] = replace(found, problem=problem + (f": {near.problem}" if near else ""))
     # Any more than the other model has are right branches, fused into the node that joins them.
@@ -136,13 +134,17 @@ def _faults(
     return {name: faults[name] for name in likeliest[: len(suspects) or None]}
 
 
-def _varying(trace: Trace) -> set[str]:
-    """The tensors that depend on the inputs' values, and not on their shapes alone."""
-    graph = trace.program.graph
-    values: set[Value] = set(graph.inputs)
+def varying_values(graph: Graph) -> set[Value]:
+    """Those that depend on the inputs' values, and not on their shapes alone."""
+    values = set(graph.inputs)
     for node in graph.nodes:
         if node.op is not ops.shape_of and not values.isdisjoint(node.inputs):
             values.update(value for value in node.outputs if value.known is None)
+    return values
+
+
+def varying_tensors(trace: Trace) -> set[str]:
+    values = varying_values(trace.program.graph)
     return {
         name
         for name, tensor in trace.tensors.items()
@@ -159,6 +161,6 @@ def _drawn(trace: Trace, matched: set[Value]) -> set[Value]:
     return drawn
 
 
-def _is_telling(x: Array) -> bool:
+def is_telling(x: Array) -> bool:
     """A flat tensor would match by chance."""
     return x.size == 1 or not is_flat(x)

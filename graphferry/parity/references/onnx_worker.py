@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from graphferry.graph.dtypes import as_text
-from graphferry.parity.references.worker import Run, serve
+from graphferry.parity.references.worker import Run, main
 
 
 def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
@@ -16,6 +15,7 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
     if plan["engine"] == "onnxruntime":
         import onnxruntime
 
+        onnxruntime.disable_telemetry_events()
         onnxruntime.set_default_logger_severity(4)
         options = onnxruntime.SessionOptions()
         if not plan["optimise"]:
@@ -28,7 +28,7 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
         session, version = onnx.reference.ReferenceEvaluator(onnx.load(path)), onnx.__version__
         absent = dict.fromkeys(plan["absent"])
 
-    def run(feeds: dict[str, Any]) -> list[Any]:
+    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
         texts = {name: as_text(data) for name, data in feeds.items()}
         return list(session.run(plan["outputs"], absent | texts))
 
@@ -36,4 +36,4 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
 
 
 if __name__ == "__main__":
-    serve(start, Path(sys.argv[1]))
+    main(start)

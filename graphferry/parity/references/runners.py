@@ -3,43 +3,30 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
-from graphferry.api.array_files import read_npz, write_npz
 from graphferry.api.model import Model
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Program
 from graphferry.graph.feeds import spelling
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request, SourceModel
 from graphferry.importer.tensorflow.extraction import SessionJob
 from graphferry.importer.tensorflow.inlining import inline_calls
+from graphferry.parity.references.processes import ReferenceFailed, in_subprocess
 from graphferry.parity.references.tracing import Trace
-from graphferry.parity.references.worker import plain
+from graphferry.parity.references.worker import run_steps
 
-TIMEOUT_SECONDS = 600.0
-_QUIET_CPU = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": "-1"}
+_STEPS = 3
 
 
 class NoReference(GraphFerryError):
     """The model's own framework is not installed, or it has none."""
-
-
-class ReferenceFailed(GraphFerryError):
-    """The reference could not run the model."""
-
-
-class RunFailed(ReferenceFailed):
-    """It loaded the model, so the inputs may be to blame."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +37,23 @@ class Imported:
     source: SourceModel
     request: Request
     program: Program
+    steps: int = 1
+    """How often it is run on each set of inputs, so that its state shows."""
+    carried: Mapping[str, str] = field(default_factory=dict)
+    """Outputs that are fed to the next step, with the inputs that take them."""
 
     @classmethod
     def open(cls, source: Any, request: Request, label: str | None = None) -> Imported:
         if label is None:
             label = str(source) if isinstance(source, str | os.PathLike) else "the model"
         opened = open_source(source)
-        return cls(label, opened, request, opened.translate(request))
+        program = opened.translate(request)
+        return cls(label, opened, request, program, _STEPS if program.state else 1)
+
+    def trace(self) -> Trace:
+        if has_framework(self):
+            return Trace.of(self.source, self.request)
+        return Trace.of_program(self.program)
 
     def conformed(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The feeds under the model's own names and dtypes. Defaults are left to each runner."""
@@ -71,6 +68,8 @@ class Results(NamedTuple):
     """The model, and what ran it."""
     tensors: Mapping[str, Any] = {}
     """Those of the trace, if one was given."""
+    later: Sequence[list[Any]] = ()
+    """The outputs of each step after the first."""
 
 
 FeedSets = Sequence[Mapping[str, Any]]
@@ -101,20 +100,37 @@ def run_on_core(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Ou
         names = tuple(map(str, range(count + len(tensors))))
         program = replace(program, graph=replace(graph, outputs=outputs), outputs=names)
     runnable = Model(program)
+    carried = _carried(model)
+
+    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
+        if is_first:
+            runnable.reset()
+        return list(runnable.run(feeds, seed=0).values())
+
     for feeds in feed_sets:
-        runnable.reset()
         try:
-            results = list(runnable.run(feeds, seed=0).values())
+            results = run_steps(run, dict(feeds), model.steps, count, carried)
+        except InternalError:
+            raise
         except GraphFerryError as error:
             yield error
         else:
             yield _results(model, trace, results, "on graphferry's NumPy core")
 
 
+def _carried(model: Imported) -> list[tuple[int, str]]:
+    """The position of each output that is fed to the next step, and the input that takes it."""
+    outputs, inputs = model.program.outputs, model.program.inputs
+    pairs = ((spelling(y, outputs), spelling(x, inputs)) for y, x in model.carried.items())
+    return [(outputs.index(y), x) for y, x in pairs if y and x]
+
+
 def _results(model: Imported, trace: Trace | None, results: list[Any], where: str) -> Results:
-    count = len(model.program.outputs)
-    tensors = dict(zip(trace.tensors if trace else (), results[count:], strict=True))
-    return Results(results[:count], f"{model.label} {where}", tensors)
+    count, names = len(model.program.outputs), list(trace.tensors if trace else ())
+    end = count + len(names)
+    later = [results[start : start + count] for start in range(end, len(results), count or 1)]
+    tensors = dict(zip(names, results[count:end], strict=True))
+    return Results(results[:count], f"{model.label} {where}", tensors, later)
 
 
 class _TensorFlowSource(Protocol):
@@ -133,6 +149,10 @@ def session_job(model: Imported, trace: Trace | None) -> SessionJob:
 @Runner
 def run_in_tensorflow(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Outcomes:
     job = session_job(model, trace)
+
+    def tensor(name: str) -> str:
+        return job.inputs.get(spelling(name, job.inputs) or name, name)
+
     plan = {
         "folder": job.folder and str(job.folder.resolve()),
         "setups": [
@@ -141,16 +161,13 @@ def run_in_tensorflow(model: Imported, feed_sets: FeedSets, trace: Trace | None)
         ],
         "outputs": [*job.outputs, *(trace.tensors if trace else ())],
         "has_state": bool(model.program.state),
+        "carried": [(position, tensor(name)) for position, name in _carried(model)],
     }
-
-    def tensors(feeds: Mapping[str, Any]) -> dict[str, Any]:
-        fed = {job.inputs.get(spelling(n, job.inputs) or n, n): data for n, data in feeds.items()}
-        return {**job.fixed, **fed}
 
     def write(folder: Path) -> None:
         (folder / "graph.pb").write_bytes(job.graph_def.SerializeToString())
 
-    sets = [tensors(feeds) for feeds in feed_sets]
+    sets = [{**job.fixed, **{tensor(n): x for n, x in feeds.items()}} for feeds in feed_sets]
     return _in_worker(model, trace, "TensorFlow", "tensorflow_worker", write, plan, sets)
 
 
@@ -167,7 +184,7 @@ def _run_onnx(engine: str, model: Imported, feed_sets: FeedSets, trace: Trace | 
     for name in list(dict.fromkeys(outputs))[len(model.program.outputs) :]:
         proto.graph.output.add(name=name)
     absent = [name for feeds in feed_sets for name, data in feeds.items() if data is None]
-    plan = {"engine": engine, "outputs": outputs, "absent": absent}
+    plan = {"engine": engine, "outputs": outputs, "absent": absent, "carried": _carried(model)}
 
     def write(folder: Path) -> None:
         write_model(proto, folder / "model.onnx")
@@ -188,55 +205,16 @@ def _in_worker(
     plan: Mapping[str, Any],
     feed_sets: FeedSets,
 ) -> Outcomes:
-    """A framework gets a process of its own: it is noisy, and can crash."""
-    with tempfile.TemporaryDirectory(prefix="graphferry-") as name:
-        folder = Path(name)
-        write_model(folder)
-        # An optimiser may rewrite the very nodes that are to be looked at.
-        plan = {**plan, "sets": len(feed_sets), "optimise": trace is None}
-        (folder / "plan.json").write_text(json.dumps(plan))
-        for number, feeds in enumerate(feed_sets):
-            write_npz(folder / f"feeds{number}.npz", feeds)
-        try:
-            _run_worker(framework, f"graphferry.parity.references.{worker}", folder)
-        except ReferenceFailed as error:
-            yield from [error] * len(feed_sets)
-            return
-        outcome = json.loads((folder / "outcome.json").read_text())
-        where = f"in {framework} {outcome['version']}"
-        for number, failure in enumerate(outcome["failures"]):
-            if failure:
-                yield RunFailed(f"{framework} could not run the model: {failure}")
-            else:
-                path = folder / f"results{number}.npz"
-                yield _results(model, trace, _read(path, len(plan["outputs"])), where)
+    count = len(model.program.outputs)
+    # An optimiser may rewrite the very nodes that are to be looked at.
+    plan = {**plan, "optimise": trace is None, "steps": model.steps, "count": count}
+    length = len(plan["outputs"]) + (model.steps - 1) * count
+    outcomes = in_subprocess(framework, worker, write_model, plan, feed_sets, length)
 
+    def named(outcome: tuple[list[Any], str] | GraphFerryError) -> Results | GraphFerryError:
+        return _results(model, trace, *outcome) if isinstance(outcome, tuple) else outcome
 
-def _read(path: Path, count: int) -> list[Any]:
-    results = read_npz(path)
-    return [plain(results.get(str(position))) for position in range(count)]
-
-
-def _run_worker(framework: str, module: str, folder: Path) -> None:
-    try:
-        process = subprocess.run(
-            # -P: a file in the current folder must not be imported in place of the framework.
-            [sys.executable, "-P", "-m", module, str(folder)],
-            env={**os.environ, **_QUIET_CPU},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise ReferenceFailed(f"{framework} gave no answer in {TIMEOUT_SECONDS:g} s") from None
-    if process.returncode:
-        last_words = "".join(process.stderr.strip().splitlines()[-1:]) or "no message"
-        what = "could not run the model"
-        if process.returncode < 0:
-            what = f"crashed (signal {-process.returncode})"
-        raise ReferenceFailed(f"{framework} {what}: {last_words}")
+    return map(named, outcomes)
 
 
 class _Reference(NamedTuple):
@@ -276,3 +254,11 @@ def second_opinion_for(model: Imported) -> Runner:
     if model.source.framework != "onnx":
         raise NoReference(f"{model.label} has only one reference")
     return Runner(partial(_run_onnx, "onnx.reference"))
+
+
+def second_opinion(model: Imported, feeds: Mapping[str, Any]) -> list[Results]:
+    """The results of the second reference, if there is one and it has any."""
+    try:
+        return [second_opinion_for(model)(model, feeds)]
+    except (NoReference, ReferenceFailed):
+        return []

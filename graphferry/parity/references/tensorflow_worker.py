@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
-from graphferry.parity.references.worker import Run, serve
+from graphferry.parity.references.worker import Run, main
 
 
 def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
@@ -21,9 +20,9 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
     config.graph_options.rewrite_options.disable_meta_optimizer = not plan["optimise"]
     session = None
 
-    def run(feeds: dict[str, Any]) -> list[Any]:
+    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
         nonlocal session
-        if session is None or plan["has_state"]:
+        if session is None or (is_first and plan["has_state"]):
             session = tf.compat.v1.Session(graph=graph, config=config)
             for steps, paths in plan["setups"]:
                 session.run(steps, paths)
@@ -33,4 +32,4 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
 
 
 if __name__ == "__main__":
-    serve(start, Path(sys.argv[1]))
+    main(start)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from graphferry.api.model import Model
 from graphferry.graph import Program, TensorType, Value
 from graphferry.graph.dtypes import is_narrow_float
 from graphferry.importer.listing import Listing, SourceTensor
@@ -19,6 +20,10 @@ class Trace:
     """In graph order. Each reads only others of these, and inputs."""
     calls: Sequence[str] = ()
     """The calls that a framework must have inlined to reach them."""
+
+    def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """What the graph takes on a first run."""
+        return [*Model(self.program).arguments(feeds), *self.program.state.values()]
 
     @classmethod
     def of(cls, source: SourceModel, request: Request) -> Trace:

@@ -3,39 +3,68 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+import shutil
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from graphferry.api.array_files import read_npz, write_npz
 from graphferry.graph.dtypes import as_array
 
-Run = Callable[[dict[str, Any]], list[Any]]
+Run = Callable[[dict[str, Any], bool], list[Any]]
+"""Takes feeds, and whether to begin from the model's saved state."""
+Start = Callable[[Path, dict[str, Any]], tuple[Run, str]]
+"""Takes a folder and its plan; gives a function that runs the model, and the framework's version."""
 
 
-def serve(start: Callable[[Path, dict[str, Any]], tuple[Run, str]], folder: Path) -> None:
-    """Run each set of feeds in `folder`, and leave the results there.
+def main(start: Start) -> None:
+    folder = Path(sys.argv[1])
+    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
+    serve(start, folder)
 
-    `start` takes the folder and its plan, and gives a function that runs the model, and a version.
-    """
+
+def _end_with_parent(folder: Path) -> None:
+    """The parent holds standard input open, so that it ends however the parent does."""
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def serve(start: Start, folder: Path) -> None:
+    """Run each set of feeds in `folder` that has no outcome yet, and leave its outcome there."""
     plan = json.loads((folder / "plan.json").read_text())
     try:
         run, version = start(folder, plan)
     except Exception as error:
         sys.exit(_cause(error))  # the parent reports the last line
-    failures: list[str | None] = []
+    (folder / "version.txt").write_text(version)
     for number in range(plan["sets"]):
+        if not (path := folder / f"feeds{number}.npz").exists():
+            continue
+        feeds = read_npz(path)
+        path.unlink()  # If this set crashes the framework, the next worker goes on without it.
         try:
-            results = run(read_npz(folder / f"feeds{number}.npz"))
+            results = run_steps(run, feeds, plan["steps"], plan["count"], plan["carried"])
             arrays = {str(position): plain(result) for position, result in enumerate(results)}
             write_npz(folder / f"results{number}.npz", arrays)
             del results, arrays
-            failures.append(None)
         except Exception as error:
-            failures.append(_cause(error))
-    (folder / "outcome.json").write_text(json.dumps({"version": version, "failures": failures}))
+            (folder / f"failure{number}.json").write_text(json.dumps(_cause(error)))
+
+
+def run_steps(
+    run: Run, feeds: dict[str, Any], steps: int, count: int, carried: Sequence[tuple[int, str]]
+) -> list[Any]:
+    """The results of the first step, and then the first `count` of each later one."""
+    results = last = run(feeds, True)
+    for _ in range(1, steps):
+        last = run(feeds | {name: last[position] for position, name in carried}, False)
+        results = [*results, *last[:count]]
+    return results
 
 
 def _cause(error: Exception) -> str:

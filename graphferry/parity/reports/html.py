@@ -27,7 +27,7 @@ def page(report: Report) -> str:
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     return Template(template).substitute(
         status="ok" if report.ok else "differs",
-        verdict="Verified" if report.ok else "Results differ",
+        verdict=report.verdict.capitalize(),
         finding=_finding(report),
         facts="".join(f"<dt>{key}</dt><dd>{text(fact)}</dd>" for key, fact in facts.items()),
         warnings="".join(f'<p class="warning">{text(each)}</p>' for each in report.warnings),
@@ -50,6 +50,8 @@ def _rows(report: Report) -> list[Comparison]:
 
 def _finding(report: Report) -> str:
     if (first := report.first_divergence) is None:
+        if report.unproven:
+            return text(f"No difference was found, but {report.unproven}.")
         compared = counted(len(report.tensors or report.outputs), "tensor")
         scope = "No node is at fault" if report.tensors else "The outputs match"
         return f"{scope}: {compared} compared."
@@ -63,7 +65,7 @@ def _figures(report: Report, rows: Sequence[Comparison], focus: Comparison) -> s
     plot = f"<section><h2>{title}</h2>{error_plot(rows)}</section>"
     if not report.tensors:
         return plot
-    title = "Around the largest error" if report.ok else "Around the divergence"
+    title = "Around the divergence" if report.first_divergence else "Around the largest error"
     return f"{plot}<section><h2>{title}</h2>{neighbourhood(rows, focus)}</section>"
 
 

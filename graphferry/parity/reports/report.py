@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -10,6 +11,22 @@ from graphferry.errors import counted, printable
 from graphferry.graph.types import format_shape
 
 NO_COUNTERPART = "no counterpart"
+
+
+class Verdict(enum.StrEnum):
+    VERIFIED = "verified"
+    EXPORT_CHECKED = "export checked, import not verified"
+    NOT_VERIFIED = "not verified"
+    DIFFERS = "results differ"
+
+
+class Doubt(enum.StrEnum):
+    """Why a difference is no fault and no match either."""
+
+    SENSITIVE = "sensitive"
+    """Rounding alone moves the tensor so far that a fault could hide in the difference."""
+    CHAOTIC = "chaotic"
+    """Rounding alone changes the tensor altogether."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +42,7 @@ class Comparison:
     error: float | None = None
     """The accumulated error, as a fraction of the scale; `None` unless floats were compared."""
     tolerance: float | None = None
+    """The error that was allowed: the user's, or as much as rounding was found to cause."""
     is_random: bool = False
     """It depends on random draws, so only its shape and dtype were compared."""
     op_type: str = ""
@@ -36,6 +54,8 @@ class Comparison:
     """The error when its node is fed the reference's inputs."""
     note: str | None = None
     """Something to know that is no failure."""
+    doubt: Doubt | None = None
+    """Set if the difference is large but within rounding, and no closer look has settled it."""
 
     @property
     def ok(self) -> bool:
@@ -48,6 +68,10 @@ class Comparison:
             return "differs"
         return "unmatched" if (self.note or "").startswith(NO_COUNTERPART) else "ok"
 
+    def severity(self) -> tuple[bool, bool, float]:
+        """Greater for a worse result."""
+        return not self.ok, self.doubt is not None, self.error or 0.0
+
     def as_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, **asdict(self)}
 
@@ -59,9 +83,9 @@ class Comparison:
         elif self.error is None:
             detail = "" if self.note else "identical"
         else:
-            detail = f"error {self.error:.1e} of its scale (tolerance {self.tolerance:.0e})"
+            detail = f"relative error {self.error:.1e} (tolerance {self.tolerance:.0e})"
         detail = "; ".join(filter(None, (detail, self.note)))
-        status = self.status if self.ok else "DIFFERS"
+        status = "DIFFERS" if not self.ok else "undecided" if self.doubt else self.status
         return printable(f"{status}  {self.name}  {self.type}  {detail}")
 
 
@@ -80,10 +104,18 @@ class Report:
     """What makes the verdict prove less than it seems to."""
     feeds: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """The inputs that showed the difference, or else the first set."""
+    unproven: str | None = None
+    """Why nothing was shown of an output, although no difference was found."""
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.first_divergence is not None:
+            return Verdict.DIFFERS
+        return Verdict.NOT_VERIFIED if self.unproven else Verdict.VERIFIED
 
     @property
     def ok(self) -> bool:
-        return self.first_divergence is None
+        return self.verdict is Verdict.VERIFIED
 
     @property
     def first_divergence(self) -> Comparison | None:
@@ -97,6 +129,8 @@ class Report:
         first = self.first_divergence
         return {
             "ok": self.ok,
+            "verdict": self.verdict,
+            "unproven": self.unproven,
             "subject": self.subject,
             "reference": self.reference,
             "inputs": self.inputs,
