@@ -88,7 +88,7 @@ def test_a_quantised_conversion_is_kept_unless_it_rounds_another_way(monkeypatch
 
     def rounds_low(node, inputs):
         if node.op is ops.tanh and node.source.name == "t5":
-            return ops.tanh(inputs[0]) - 2e-4
+            return ops.tanh(inputs[0] - 2e-4)
         return None
 
     spoil_exports(monkeypatch, rounds_low)
@@ -98,7 +98,7 @@ def test_a_quantised_conversion_is_kept_unless_it_rounds_another_way(monkeypatch
     assert cli("convert m.onnx -o n.pb --tolerance 0.5 --seed 3", 0)["verdict"] == "verified"
 
 
-CHAOS = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Sin(m{n})" for n in range(16))
+CHAOS = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Tanh(m{n})" for n in range(60))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ CHAOS = " ".join(f"m{n} = MatMul(x{n}, w) x{n + 1} = Sin(m{n})" for n in range(1
     [
         ("a = Abs(x0) b = Sub(low, a) y = Sqrt(b)", "NaN"),
         ("a = Abs(x0) b = Less(a, low) y = NonZero(b)", "empty"),
-        (f"{CHAOS} y = Neg(x16)", "chaotic"),
+        (f"{CHAOS} y = Neg(x60)", "chaotic"),
         ("r = RandomNormalLike(x0) y = Add(x0, r)", "random"),
     ],
 )
@@ -150,7 +150,7 @@ def test_state_is_compared_over_several_runs(target, monkeypatch):
 
 def test_a_faulty_import_is_named_with_a_command_that_saves_the_node(monkeypatch):
     saved(dense("Softsign(a)"), "m.onnx")
-    monkeypatch.setattr(ops.softsign, "function", lambda x: x / (1.001 + abs(x)))
+    monkeypatch.setattr(ops.softsign, "function", lambda x, /: x / (1.001 + abs(x)))
     outcome = cli("convert m.onnx -o m.ferry", 1)
     assert outcome["report"]["first_divergence"]["node"] == "b"
     (command,) = (step for step in outcome["next"] if step.startswith("  graphferry"))
