@@ -11,10 +11,7 @@ NEEDS_RANK = "needs the rank of its input"
 
 @contextmanager
 def refused(reason):
-    """The block must be refused with a message that matches `reason`, or must pass if it is None."""
-    if reason is None:
-        yield
-        return
+    """The block must be refused with a message that matches `reason`."""
     with pytest.raises(gf.GraphFerryError, match=reason) as caught:
         yield
     error = caught.value
