@@ -11,21 +11,21 @@ from graphferry.graph.dtypes import as_array
 from tests.arrays import assert_close, floats
 from tests.export import refusals
 from tests.export.drivers import parity_cases, parity_trials, sample_trials, traced
-from tests.parity.harness import _CONFIG, tf
+from tests.parity.harness import tf
 from tests.refusals import refused
 from tests.test_op_registry import exact, without_sizes
 
 CASES = parity_cases()
 
 
-def run_in_tensorflow(trial, folder, config=_CONFIG):
+def run_in_tensorflow(trial, folder):
     written = save(trial.model.program, folder / "model.pb", Options())
     graph_def = tf.compat.v1.GraphDef.FromString((folder / "model.pb").read_bytes())
 
     def tensor(name, renamed):
         return renamed.get(name, name if ":" in name else f"{name}:0")
 
-    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.import_graph_def(graph_def, name="")
         feeds = {
             tensor(name, written.renamed_inputs): x
@@ -205,6 +205,6 @@ def test_edge_cases_under_tensorflows_optimiser(name, blur, tmp_path):
         return {f"y{at}": y for at, y in enumerate(tf.nest.flatten(function(*inputs)))}
 
     trial = traced(named, *arrays, blur=blur)
-    results = run_in_tensorflow(trial, tmp_path, config=None)
+    results = run_in_tensorflow(trial, tmp_path)
     for got, want in zip(results, trial.expected(), strict=True):
         assert_close(got, want)
