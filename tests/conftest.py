@@ -1,10 +1,14 @@
-"""An `InternalError` fails the test in which it is made, whatever catches it.
+"""Settings for the whole run.
+
+An `InternalError` fails the test in which it is made, whatever catches it.
 
 It is a `GraphFerryError`, so `pytest.raises` and harnesses that accept refusals would pass on it.
 A test that plants a bug on purpose takes the marker `expects_internal_error`.
 """
 
+import os
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -33,3 +37,15 @@ def pytest_runtest_makereport(item):
         vars(report).pop("wasxfail", None)
     _made.clear()
     return report
+
+
+def pytest_configure(config):
+    """Turn oneDNN off for a run that includes the parity tests, to which TensorFlow is the oracle.
+
+    Its kernels lack some dtypes and mishandle empty inputs, and the setting holds for a whole
+    process. Any other run, such as one of `tests/export`, has the machine's default.
+    """
+    parity = Path(__file__).resolve().parent / "parity"
+    paths = [(config.invocation_params.dir / arg.split("::")[0]).resolve() for arg in config.args]
+    if any(parity.is_relative_to(path) or path.is_relative_to(parity) for path in paths):
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

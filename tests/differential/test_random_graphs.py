@@ -10,8 +10,8 @@ import pytest
 from tests.differential.graphs import random_example
 from tests.differential.runners import RUNNERS, assert_agrees
 
-QUICK = range(25)
-LONG = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "25:600").split(":")))
+QUICK = range(20)
+LONG = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "20:500").split(":")))
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_a_convolution_is_written_in_the_ops_that_tensorflow_fuses(batch, tmp_pa
     chain = [nodes[-1]]
     while chain[0].input:
         chain.insert(0, by_name[chain[0].input[0]])
-    for_an_empty_batch = [] if batch else ["Reshape", "EnsureShape"]
+    for_an_empty_batch = [] if batch else ["Reshape", "EnsureShape", "Reshape"]
     expected = [
         "Placeholder",
         "Conv2D",

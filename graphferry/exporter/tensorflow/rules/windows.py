@@ -167,7 +167,11 @@ def _in_shape(y: Value, shape: list[Any]) -> Value:
     """Given an empty input, oneDNN's convolutions return the shape of the input."""
     sizes = ops.integers(shape)
     known = TensorType(y.dtype, sizes.entries())
-    # The maximum hides the sizes from Grappler, which would drop a Reshape that changes nothing.
+    if _are_numbers(*shape[1:]) and all(shape[1:]):
+        # In two steps, since Grappler would drop a Reshape that seems to change nothing.
+        flat = node("Reshape", y, vector([-1]), result=TensorType(y.dtype, [None]))
+        return node("Reshape", barrier(flat), vector([-1, *shape[1:]]), result=known)
+    # The maximum hides the sizes from Grappler, for the same reason.
     y = node("Reshape", y, ops.maximum(sizes, 0), result=known)
     return node("EnsureShape", y, shape=known.shape, result=known)
 
