@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -145,36 +146,33 @@ class Translation:
 
     def apply(self, graph: Graph, only: Collection[Op] | None = None) -> Graph:
         """`graph` in native nodes, `if` and `while`. With `only`, just those ops are replaced."""
+        return rewrite(graph, partial(self._rule, only), folds_weights=True)
 
-        def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-            is_control_flow = bool(node.subgraphs) and node.op not in self.table.rules
-            stays = is_control_flow or node.op in (NATIVE, NATIVE_EFFECT)
-            if stays or (only is not None and node.op not in only):
-                return None
-            try:
-                replacement, captures = self._replacement(node, inputs)
-            except InternalError:
-                raise
-            except (Inexpressible, GraphFerryError) as error:
-                self.blocked.setdefault(current_builder().source, f"{node.op.name}: {error}")
-                return native("", inputs, {}, list(node.outputs))
-            results = inline(replacement, captures, rule)
-            for result, old in zip(results, node.outputs, strict=True):
-                # What was inferred before is kept, since native nodes infer nothing.
-                is_new = not result.is_constant and result not in captures
-                if (
-                    is_new
-                    and isinstance(old.type, TensorType)
-                    and result.type.__class__ is TensorType
-                ):
-                    if result.dtype != old.dtype:
-                        raise TypeError(
-                            f"the rule for {node.op.name} gave {result.type} for {old.type}"
-                        )
-                    result.type, result.partial = _better(old.type, result.tensor), old.partial
-            return results
-
-        return rewrite(graph, rule, folds_weights=True)
+    def _rule(
+        self, only: Collection[Op] | None, node: Node, inputs: list[Value]
+    ) -> Sequence[Value] | None:
+        is_control_flow = bool(node.subgraphs) and node.op not in self.table.rules
+        stays = is_control_flow or node.op in (NATIVE, NATIVE_EFFECT)
+        if stays or (only is not None and node.op not in only):
+            return None
+        try:
+            replacement, captures = self._replacement(node, inputs)
+        except InternalError:
+            raise
+        except (Inexpressible, GraphFerryError) as error:
+            self.blocked.setdefault(current_builder().source, f"{node.op.name}: {error}")
+            return native("", inputs, {}, list(node.outputs))
+        results = inline(replacement, captures, partial(self._rule, only))
+        for result, old in zip(results, node.outputs, strict=True):
+            # What was inferred before is kept, since native nodes infer nothing.
+            is_new = not result.is_constant and result not in captures
+            if is_new and isinstance(old.type, TensorType) and result.type.__class__ is TensorType:
+                if result.dtype != old.dtype:
+                    raise TypeError(
+                        f"the rule for {node.op.name} gave {result.type} for {old.type}"
+                    )
+                result.type, result.partial = _better(old.type, result.tensor), old.partial
+        return results
 
     def _replacement(self, node: Node, inputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
         op, types = node.op, tuple(output.type for output in node.outputs)
@@ -203,17 +201,17 @@ class Translation:
             finally:
                 _EXPECTED.reset(token)
 
-        failure = Inexpressible(f"{self.table.framework} has no such op")
+        reason = f"{self.table.framework} has no such op"
         for wide in _widenings(op, inputs) if op in self.table.rules else ():
             try:
                 return traced(self.table.rules[op], wide)
             except Inexpressible as error:
-                failure = failure if wide else error
+                reason = reason if wide else str(error)
                 if not isinstance(error, MissingKernel):
                     break
         if isinstance(op, Composite):
             return traced(op.function, {})
-        raise failure
+        raise Inexpressible(reason)
 
     def check(self) -> None:
         """Raise if anything was blocked, listing it all with the cuts that would leave it out."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 
@@ -152,7 +153,7 @@ class Builder:
         self, op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[Type]
     ) -> Node:
         node = Node(op, tuple([self.local(value) for value in inputs]), attrs, self.source)
-        node.outputs = tuple([Value(type, node, self._scope) for type in types])
+        node.outputs = tuple([Value(type, ref(node), self._scope) for type in types])
         self.nodes.append(node)
         LIMITS.check("nodes", len(self.nodes), "the number of nodes")
         return node

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import ReferenceType
 
 from graphferry.errors import GraphFerryError
 from graphferry.graph.dtypes import Array, DType, as_array, is_float
@@ -45,7 +46,8 @@ class Value:
     """
 
     type: Type
-    node: Node | None = None
+    maker: ReferenceType[Node] | None = None
+    """Weak, since a cycle with `Node.outputs` would keep the weights until a garbage collection."""
     scope: object | None = None
     """Marks the graph that holds the value. A constant has none, and can be used in any graph."""
     known: Any = None
@@ -56,6 +58,11 @@ class Value:
     """The source's name for a constant."""
 
     __array_ufunc__ = None  # makes `array + value` come here
+
+    @property
+    def node(self) -> Node | None:
+        """The node that produces it, for as long as a graph or a builder holds that."""
+        return None if self.maker is None else self.maker()
 
     @property
     def tensor(self) -> TensorType:
@@ -130,7 +137,8 @@ class Value:
 
     def made_by(self, op: Op) -> Node | None:
         """The node that produces this value, if it applies `op`."""
-        return self.node if self.node is not None and self.node.op is op else None
+        node = self.node
+        return node if node is not None and node.op is op else None
 
     def __repr__(self) -> str:
         origin = self.node.op.name if self.node else "constant" if self.is_constant else "input"
@@ -174,7 +182,7 @@ def constant(data: Any, dtype: Any = None, *, name: str | None = None) -> Value:
     return Value(TensorType(array.dtype, array.shape), known=array, name=name)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     op: Op
     inputs: tuple[Value, ...]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 
 from graphferry import ops
@@ -16,41 +17,43 @@ def prune_control_flow(graph: Graph) -> Graph:
     live: set[Value] = set()
     _mark(graph, graph.outputs, live)
 
-    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        # A dead value is left as it was: only other dead nodes, which are skipped, would read it.
-        if not node.has_effect and live.isdisjoint(node.outputs):
-            return node.outputs
-        if node.op is ops.if_op:
-            kept = [output in live for output in node.outputs]
-            then, otherwise = node.subgraphs
-            split = 1 + len(then.inputs)
-            results = ops.cond(
-                inputs[0],
-                lambda: list(compress(inline(then, inputs[1:split], rule), kept)),
-                lambda: list(compress(inline(otherwise, inputs[split:], rule), kept)),
-            )
-        elif node.op is ops.while_op:
-            condition, body = node.subgraphs
-            kept = _carried(node, live)
-            first, tested, used = ops.loop_inputs(inputs, len(kept), len(condition.inputs))
-            results = ops.while_loop(
-                lambda *state: inline(condition, [*_filled(first, kept, state), *tested], rule)[0],
-                lambda *state: list(
-                    compress(inline(body, [*_filled(first, kept, state), *used], rule), kept)
-                ),
-                list(compress(first, kept)),
-            )
-        else:
-            return None
-        return _filled(node.outputs, kept, results)
-
     pruned = Graph(
         graph.inputs,
         graph.nodes,
         graph.outputs,
         {n: v for n, v in graph.names.items() if v in live},
     )
-    return rewrite(pruned, rule)
+    return rewrite(pruned, partial(_pruned, live))
+
+
+def _pruned(live: set[Value], node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    # A dead value is left as it was: only other dead nodes, which are skipped, would read it.
+    if not node.has_effect and live.isdisjoint(node.outputs):
+        return node.outputs
+    rule = partial(_pruned, live)
+    if node.op is ops.if_op:
+        kept = [output in live for output in node.outputs]
+        then, otherwise = node.subgraphs
+        split = 1 + len(then.inputs)
+        results = ops.cond(
+            inputs[0],
+            lambda: list(compress(inline(then, inputs[1:split], rule), kept)),
+            lambda: list(compress(inline(otherwise, inputs[split:], rule), kept)),
+        )
+    elif node.op is ops.while_op:
+        condition, body = node.subgraphs
+        kept = _carried(node, live)
+        first, tested, used = ops.loop_inputs(inputs, len(kept), len(condition.inputs))
+        results = ops.while_loop(
+            lambda *state: inline(condition, [*_filled(first, kept, state), *tested], rule)[0],
+            lambda *state: list(
+                compress(inline(body, [*_filled(first, kept, state), *used], rule), kept)
+            ),
+            list(compress(first, kept)),
+        )
+    else:
+        return None
+    return _filled(node.outputs, kept, results)
 
 
 def _filled(old: Sequence[Value], kept: Sequence[bool], new: Sequence[Value]) -> list[Value]:

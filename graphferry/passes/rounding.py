@@ -180,16 +180,17 @@ def _branches_meet(select: Node) -> bool:
         return False
     x, threshold = sorted(test.node.inputs, key=lambda operand: operand.is_constant)
 
-    def at_threshold(y: Value, depth: int) -> Any:
-        if y is x or y.is_constant:
-            return threshold.known if y is x else y.known
-        if not depth or y.node is None or not getattr(y.node.op, "elementwise", False):
-            return None
-        args = [at_threshold(operand, depth - 1) for operand in y.node.inputs]
-        if any(arg is None for arg in args):
-            return None
-        return np.asarray(y.node.op.function(*args, **y.node.attrs))
-
     with np.errstate(all="ignore"):
-        a, b = (at_threshold(y, _MOST_BRANCH_DEPTH) for y in branches)
+        a, b = (_at_threshold(y, x, threshold, _MOST_BRANCH_DEPTH) for y in branches)
     return threshold.is_constant and a is not None and b is not None and bool(np.all(a == b))
+
+
+def _at_threshold(y: Value, x: Value, threshold: Value, depth: int) -> Any:
+    if y is x or y.is_constant:
+        return threshold.known if y is x else y.known
+    if not depth or y.node is None or not getattr(y.node.op, "elementwise", False):
+        return None
+    args = [_at_threshold(operand, x, threshold, depth - 1) for operand in y.node.inputs]
+    if any(arg is None for arg in args):
+        return None
+    return np.asarray(y.node.op.function(*args, **y.node.attrs))

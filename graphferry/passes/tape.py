@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import partial
+from weakref import proxy
 
 from graphferry import ops
 from graphferry.graph import (
@@ -45,7 +46,8 @@ class Tape:
             if is_on_path:
                 _check_types(node, active)
             with current_builder().at(node.source):
-                outputs, pull_back = record(node, self)
+                # Weak, since a cycle through `steps` would keep the weights in memory.
+                outputs, pull_back = record(node, proxy(self))
             self._new.update(zip(node.outputs, outputs, strict=True))
             if is_on_path:
                 self.steps.append((node, pull_back))

@@ -93,22 +93,13 @@ class Lanes(Steps):
         )
         if max(map(len, self._touched)) > _MOST_REMEMBERED or any(clashes):
             for number, lane in enumerate([self, *self.others]):
-                lane.calls.append(partial(self._meet, number))
+                lane.calls.append(partial(_meet, self._inboxes, number))
                 self._touched[number].clear()
         for touched, accesses in zip(self._touched, coming, strict=False):
             touched |= accesses
 
-    def _meet(self, number: int) -> None:
-        mine = self._inboxes[number]
-        for inbox in self._inboxes:
-            if inbox is not mine:
-                inbox.put(True)
-        for _ in self.others:
-            if not mine.get():
-                raise _Abandoned
-
     def __call__(self) -> None:
-        self._inboxes = inboxes = [SimpleQueue[bool]() for _ in self._touched]
+        self._inboxes[:] = inboxes = [SimpleQueue[bool]() for _ in self._touched]
         failures: list[BaseException] = []
 
         def run(steps: Callable[[], None]) -> None:
@@ -136,6 +127,17 @@ class Lanes(Steps):
             thread.join()
         if failures:
             raise failures[0]
+
+
+def _meet(inboxes: Sequence[SimpleQueue[bool]], number: int) -> None:
+    """Wait for the other lanes. As a method, it would tie the plan's buffers into a cycle."""
+    mine = inboxes[number]
+    for inbox in inboxes:
+        if inbox is not mine:
+            inbox.put(True)
+    for _ in inboxes[1:]:
+        if not mine.get():
+            raise _Abandoned
 
 
 def _accesses(share: Steps, written: Array) -> set[_Access]:

@@ -52,12 +52,16 @@ class Writer:
 
     def __init__(self, nodes: Any, library: Any, parent: Writer | None = None) -> None:
         self.nodes, self.library = nodes, library
-        self.root: Writer = parent.root if parent else self
+        self._parent = parent
         self.names = Names()
         self.tensors: dict[Value, str] = {}
         self.effects: list[str] = []
         """The nodes that must run even though nothing reads them."""
         self.constant_bytes = 0
+
+    @property
+    def root(self) -> Writer:
+        return self._parent.root if self._parent else self
 
     def add(
         self, op_type: str, name: str, inputs: Sequence[str], attrs: Mapping[str, Any]

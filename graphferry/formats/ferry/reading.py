@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import ref
 
 from graphferry import ops
 from graphferry.errors import (
@@ -184,7 +185,7 @@ def _outline(graph: Record, constants: list[Value]) -> Graph:
         if isinstance(op, Primitive) and op.rebuild and op.is_builtin:
             # Calling any other op checks its arguments.
             check_call(op.rebuild, [inline, *node.inputs], attrs)
-        node.outputs = tuple(Value(_UNINFERRED, node, scope) for _ in range(record["outputs"]))
+        node.outputs = tuple(Value(_UNINFERRED, ref(node), scope) for _ in range(record["outputs"]))
         values += node.outputs
         nodes.append(node)
     names = {name: find(reference) for name, reference in graph["names"].items()}

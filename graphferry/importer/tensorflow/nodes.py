@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import proxy
 
 from graphferry.errors import GraphFerryError, at_node
 from graphferry.formats.tensorflow.schema import signatures
@@ -129,7 +130,8 @@ class Body:
     """The nodes of the main graph or of a function. A function's arguments are edges too."""
 
     def __init__(self, protos: Sequence[Any], library: Library, function: Any = None) -> None:
-        self.library = library
+        # Weak, here and to the nodes' body: a cycle would keep the parsed file in memory.
+        self.library: Library = proxy(library)
         self.function = function
         self.arguments = (
             [Edge(arg.name, 0) for arg in function.signature.input_arg] if function else []
@@ -140,7 +142,7 @@ class Body:
         for proto in protos:
             if proto.name in self.nodes or proto.name in self._argument_names:
                 raise GraphFerryError(f"duplicate node name {proto.name!r}: names must be unique")
-            self.nodes[proto.name] = SourceNode(proto, self)
+            self.nodes[proto.name] = SourceNode(proto, proxy(self))
 
     def __iter__(self) -> Iterator[SourceNode]:
         return iter(self.nodes.values())

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
+from weakref import proxy
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
@@ -35,6 +36,7 @@ class Site(Protocol):
 @dataclass(eq=False)
 class Slot:
     store: Store
+    """A weak proxy, since a cycle would keep the contents until a garbage collection."""
     name: str
     initial: Value | None = None
     """The contents before a run writes any."""
@@ -79,7 +81,7 @@ class Store:
     _lasting: set[Slot] = field(default_factory=set)
 
     def slot(self, name: str, initial: Value | None = None) -> Slot:
-        self.slots.append(Slot(self, name, initial))
+        self.slots.append(Slot(proxy(self), name, initial))
         return self.slots[-1]
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
