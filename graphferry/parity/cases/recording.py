@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, InternalError
 from graphferry.formats.tensorflow.tensors import decode_tensor
 from graphferry.importer.paths import inside_folder
 from graphferry.importer.tensorflow.meta_graph import CheckpointSource, SavedModelSource
@@ -43,6 +43,8 @@ def record(model: Imported, folder: Path, feeds: Mapping[str, Any]) -> None:
             shutil.copyfile(source, destination.parent / relative)
         try:
             Imported.open(destination, request_in(notes, ()))
+        except InternalError:
+            raise
         except GraphFerryError as error:
             raise GraphFerryError(f"a copy of the model would not load: {error}") from error
 
