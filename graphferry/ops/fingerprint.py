@@ -32,7 +32,7 @@ class _Strings(NamedTuple):
 
     def head(self, offset: int | Array) -> Array:
         """The word at `offset` bytes into each string."""
-        return self.words[self.starts + offset]
+        return self.words[np.add(self.starts, offset)]
 
     def tail(self, offset: int) -> Array:
         """The word at `offset` bytes before each string's end."""

@@ -219,3 +219,10 @@ def test_a_layer_before_a_loop_stays_there():
 
     names = check(function, floats(2, 4))
     assert "layer" not in names[names.index("while") :]
+
+
+def test_small_shares_give_a_plan_with_lanes(sharing):
+    """Otherwise `check` would never stall a lane."""
+    x, weights = floats(64, 32), floats(32, 48)
+    model = gf.trace(lambda x: ops.relu(x @ weights), x=type_of(x))
+    assert isinstance(model.executor.plan_for([x]).steps, Lanes) == (sharing != "BLAS")
