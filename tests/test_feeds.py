@@ -95,3 +95,13 @@ def test_the_command_line_keeps_every_bit(option, tmp_path, monkeypatch):
     given = f"x={text if option == '--set' else 'x.json'}"
     result = CliRunner().invoke(main, ["run", "m.ferry", option, given, "--json"])
     assert json.loads(result.stdout) == {"output": [2**63 + 2, 2]}
+
+
+@pytest.mark.parametrize("words", [["--set", "x=1e400"], ["--input", "x.json"]])
+def test_text_does_not_overflow_to_infinity(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gf.trace(lambda x: x + 1, x=TensorType("float64", [])).save("m.ferry")
+    (tmp_path / "x.json").write_text("1e400")
+    result = CliRunner().invoke(main, ["run", "m.ferry", *words])
+    assert result.exit_code == 2
+    assert "float64 cannot hold" in result.output

@@ -21,7 +21,7 @@ import numpy as np
 from graphferry.errors import BAD_DATA, GraphFerryError, counted
 from graphferry.files import staged
 from graphferry.graph.dtypes import STRING, Array, as_dtype, is_float
-from graphferry.graph.feeds import spelling
+from graphferry.graph.feeds import parse_float, spelling
 from graphferry.graph.types import TensorType, Type
 from graphferry.importer.paths import inside_folder
 
@@ -81,7 +81,7 @@ def _read_file(name: str | None, path: Path, inputs: Mapping[str, Type]) -> dict
     elif suffix == ".json":
         if not (content := path.read_bytes()).strip():
             raise ValueError("the file is empty")
-        data = json.loads(content, object_pairs_hook=_distinct)
+        data = json.loads(content, object_pairs_hook=_distinct, parse_float=parse_float)
     elif suffix == ".npy":
         with path.open("rb") as file:
             data = np.lib.format.read_array(file, allow_pickle=False)

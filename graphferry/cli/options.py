@@ -93,8 +93,11 @@ def _shape(text: str) -> list[int | None]:
 
 
 def _value(text: str) -> Any:
+    from graphferry.graph.feeds import parse_float
+
+    spelled = text.lower() if text.lower() in ("true", "false") else text
     try:
-        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+        return json.loads(spelled, parse_float=parse_float)
     except ValueError:
         return text
 

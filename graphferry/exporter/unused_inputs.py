@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
 
 from graphferry.graph import Builder, OptionalType, Program, TensorType, Type
 from graphferry.graph.dtypes import zeros
 from graphferry.graph.rewrite import replay
+
+_MOST_DEFAULT_SIZE = 2**18
 
 
 def with_unused_inputs(program: Program, can_take: Callable[[Type], bool]) -> Program:
@@ -23,7 +28,7 @@ def with_unused_inputs(program: Program, can_take: Callable[[Type], bool]) -> Pr
     for name, unused in sorted(added.items(), key=lambda item: item[1].position):
         names.insert(unused.position, name)
         if not unused.is_required and isinstance(type := unused.type, TensorType):
-            defaults[name] = zeros([size or 0 for size in type.shape or ()], type.dtype)
+            defaults[name] = np.broadcast_to(zeros((), type.dtype), _least_shape(type))
     graph, types = program.graph, {n: x.type for n, x in (program.input_values | added).items()}
     with Builder() as builder:
         fed = {name: builder.input(types[name]) for name in names}
@@ -35,11 +40,18 @@ def with_unused_inputs(program: Program, can_take: Callable[[Type], bool]) -> Pr
     return replace(program, graph=graph, inputs=tuple(names), defaults=defaults, unused_inputs=left)
 
 
-def with_unranked_as_optional(program: Program) -> Program:
-    """In ONNX a default would settle an open rank. An optional tensor needs neither."""
+def _least_shape(type: TensorType) -> list[int]:
+    return [size or 0 for size in type.shape or ()]
+
+
+def with_optionals_for_defaults(program: Program) -> Program:
+    """For ONNX, where a default would settle an open rank, and is stored in full however large."""
     unused = dict(program.unused_inputs)
     for name, x in unused.items():
-        if x and isinstance(x.type, TensorType) and x.type.shape is None:
+        if x is None or not isinstance(x.type, TensorType):
+            continue
+        is_large = not x.is_required and math.prod(_least_shape(x.type)) > _MOST_DEFAULT_SIZE
+        if is_large or x.type.shape is None:
             unused[name] = x._replace(type=OptionalType(x.type))
     return replace(program, unused_inputs=unused)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from functools import lru_cache
@@ -34,6 +35,13 @@ _fits = lru_cache(maxsize=1024)(compatible)
 def spelling(name: str, known: Collection[str]) -> str | None:
     """The one of `known` that `name` means, where a bare node name stands for its output 0."""
     return next((s for s in (name, f"{name}:0", name.removesuffix(":0")) if s in known), None)
+
+
+def parse_float(text: str) -> float:
+    """For a JSON parser, which would read `1e400` as infinity."""
+    if math.isinf(number := float(text)):
+        raise GraphFerryError(f"{text:.40} is a number that float64 cannot hold")
+    return number
 
 
 def conform(name: str, data: Any, type: Type, role: str = "input") -> Any:

@@ -7,9 +7,11 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 
 import graphferry as gf
+from graphferry.cli import main
 from tests.parity.harness import tf
 
 X = np.float32([1, -2])
@@ -100,6 +102,22 @@ def test_a_frozen_graphs_spare_placeholder_may_be_fed_or_not(shape, load, tmp_pa
     for feeds in ({"x:0": X}, {"x:0": X, "spare:0": np.ones(() if shape == [] else (2, 3), "f")}):
         assert_array_equal(session(tmp_path / "m.onnx").run(None, feeds), [-X])
         assert_array_equal(run_graph_def(written, "z:0", feeds), -X)
+
+
+def test_a_large_spare_placeholder_takes_no_room(tmp_path):
+    with tf.Graph().as_default() as graph:
+        tf.compat.v1.placeholder(tf.float32, [10**4, 10**4], "spare")
+        tf.negative(tf.compat.v1.placeholder(tf.float32, [2], "x"), "y")
+    for path in (tmp_path / "m.onnx", tmp_path / "m.pb"):
+        gf.load(graph.as_graph_def()).save(path)
+        assert path.stat().st_size < 1000
+        assert list(gf.load(path).program.unused_inputs) == ["spare:0"]
+
+
+def test_a_conversion_with_unused_inputs_is_verified(tmp_path):
+    onnx.save(parsed(SOURCE), source := tmp_path / "m.onnx")
+    words = ["convert", str(source), "-o", str(tmp_path / "copy.onnx"), "--strict"]
+    assert CliRunner().invoke(main, words).exit_code == 0
 
 
 def test_an_unused_input_that_the_target_cannot_take_is_dropped_with_a_note(tmp_path):

@@ -23,7 +23,7 @@ from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation
 from graphferry.exporter.unused_inputs import (
     dropped_input_notes,
-    with_unranked_as_optional,
+    with_optionals_for_defaults,
     with_unused_inputs,
 )
 from graphferry.formats.onnx.metadata import write_metadata
@@ -57,7 +57,7 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
         raise GraphFerryError(
             f"cannot write opset {opset}; choose from {OPSETS[0]} to {OPSETS[-1]}"
         )
-    program = with_unused_inputs(with_unranked_as_optional(program), is_passable)
+    program = with_unused_inputs(with_optionals_for_defaults(program), is_passable)
     ranked = with_input_ranks(program)
     graph, version = _translated(ranked, opset)
     if opset is None:

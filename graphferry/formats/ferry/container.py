@@ -88,7 +88,7 @@ def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
         if archive.getinfo(_VERSION_MEMBER).flag_bits & _ENCRYPTED:
             raise ValueError("its members are encrypted")
         check_version(version := int(archive.read(_VERSION_MEMBER)))
-        contents = memoryview(aligned_bytes(os.fstat(file.fileno()).st_size))
+        contents = aligned_bytes(os.fstat(file.fileno()).st_size).data
         file.seek(0)
         is_whole = file.readinto(contents) == len(contents)
     if not is_whole or contents[-_CHECKSUM_DIGITS:] != _checksum(contents):
