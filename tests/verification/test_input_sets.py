@@ -258,6 +258,15 @@ def test_records_follow_the_parser_and_what_reads_each_feature():
     assert set(runs["thresholds"]["tags"]) == {b"blue", b"red"}
 
 
+def test_sets_that_tie_the_scores_of_detections_are_left_out():
+    def detect(x):
+        scores = ops.tanh(x @ floats(3, 6) / 4)[None, None]
+        return ops.non_max_suppression(floats(1, 1, 6, 4), scores, 3, 0.5, -2.0, 0.0)[0]
+
+    sets = sets_of(traced(detect, x=("float32", (3,))))
+    assert "tiny" in sets and "0-255" not in sets
+
+
 def test_a_costly_model_gets_few_sets_of_one_row(monkeypatch):
     monkeypatch.setattr(generation, "_COSTLY", 10)
     sets = sets_of(traced(lambda x: -x, x=("float32", (None, 8))))
@@ -273,6 +282,7 @@ def test_values_that_make_a_loop_endless_are_left_out(monkeypatch):
     assert all(feeds["x"] > 0 for feeds in sets_of(model).values())
 
 
+@pytest.mark.expects_internal_error
 @pytest.mark.parametrize("error", [InternalError, LimitExceeded])
 def test_errors_that_no_input_avoids_are_raised(error):
     @primitive("failing", types=lambda x: x.type, grad=NoGradient("a test"), is_registered=False)

@@ -175,8 +175,10 @@ class _FurtherSets:
         return None
 
     def _is_sound(self, attempt: Attempt) -> bool:
-        outcome = attempt.outcome
-        return not outcome.obstacle and outcome.degeneracy <= self.usual.outcome.degeneracy
+        outcome, usual = attempt.outcome, self.usual.outcome
+        if outcome.obstacle or outcome.has_tied_scores > usual.has_tied_scores:
+            return False
+        return outcome.degeneracy <= usual.degeneracy
 
     def _is_float(self, name: str) -> bool:
         return is_float(tensor_type(self.search.types[name]).dtype)

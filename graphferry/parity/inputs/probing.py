@@ -56,6 +56,8 @@ class Outcome:
     empty_outputs: int = 0
     undefined: set[Node] = field(default_factory=set)
     """The nodes that gave NaN or infinity, or cast a float that the integer type cannot hold."""
+    has_tied_scores: bool = False
+    """Whether non-maximum suppression met equal scores, whose order rounding then decides."""
 
     @property
     def ran(self) -> bool:
@@ -131,6 +133,8 @@ class Probe:
             before, after = operands[0].shape[1:-1], result.shape[1:-1]
             if math.prod(after) == 1 < math.prod(before):
                 outcome.collapsed[node] = before
+        if name == "non_max_suppression" and np.unique(operands[1]).size < operands[1].size:
+            outcome.has_tied_scores = True
         if _is_undefined(name, operands[0], result):
             outcome.undefined.add(node)
 
