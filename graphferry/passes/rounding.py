@@ -8,7 +8,7 @@ rewrite that regroups, in the runtime or an exporter, asks `Rounding` first.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -62,12 +62,12 @@ class Rounding:
 
     def _link(self, graph: Graph) -> None:
         """Note what each value is computed from, and where the search starts."""
-        kinks = _continuous_tests(graph)
+        harmless = _harmless_tests(graph)
         for node in graph.nodes:
             inputs = [x for x in node.inputs if _is_inexact(x) and not x.is_constant]
             if node.subgraphs:
                 self._link_control_flow(node, inputs)
-            elif not inputs or node.op in _IGNORING_LAST_BITS or node in kinks:
+            elif not inputs or node.op in _IGNORING_LAST_BITS or node in harmless:
                 continue
             elif isinstance(node.op, Composite):
                 self._link_definition(node)
@@ -81,7 +81,7 @@ class Rounding:
     def _note_exact_result(self, node: Node) -> None:
         y, follows_filter = node.outputs[0], not self._filtered.isdisjoint(node.inputs)
         is_filter = node.op in PRODUCTS and any(w.is_constant for w in node.inputs[:2])
-        if is_filter or (follows_filter and getattr(node.op, "moves", ())):
+        if is_filter or (follows_filter and getattr(node.op, "moves", None)):
             self._filtered.add(y)
         elif follows_filter and node.op in ARITHMETIC:
             self._filtered.add(y)
@@ -163,20 +163,46 @@ def _is_discontinuous(node: Node) -> bool:
     return node.op is ops.cast and node.outputs[0].dtype.itemsize == 1
 
 
-def _continuous_tests(graph: Graph) -> set[Node]:
-    """The comparisons that only choose between branches that meet at the threshold, as in PReLU."""
-    tests = {node for node in graph.nodes if node.op in _ORDERINGS and _is_inexact(node.inputs[0])}
-    tests -= {y.node for y in graph.outputs}
+def _harmless_tests(graph: Graph) -> set[Node]:
+    """The comparisons of activation functions and their gradients.
+
+    One kind only chooses between branches that meet at the threshold, as in PReLU. The other only
+    masks a tensor by the result of a trained layer, which has no agreed last bit.
+    """
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    trained: set[Value] = set()
     for node in graph.nodes:
         for x in node.inputs:
-            if x.node in tests and not (node.op is ops.select and _branches_meet(node)):
-                tests.discard(x.node)
-    return tests
+            readers[x].append(node)
+        carries = node.op in ARITHMETIC or getattr(node.op, "moves", None)
+        if (carries and not trained.isdisjoint(node.inputs)) or is_trained_layer(node):
+            trained.update(node.outputs)
+
+    def only_feeds(test: Node, accepts: Callable[[Node], bool]) -> bool:
+        return test.outputs[0] not in graph.outputs and all(map(accepts, readers[test.outputs[0]]))
+
+    def masks(node: Node) -> bool:
+        return only_feeds(node, _is_mask) if node.op is ops.boolean_and else _is_mask(node)
+
+    tests = (node for node in graph.nodes if node.op in _ORDERINGS and _is_inexact(node.inputs[0]))
+    return {
+        test
+        for test in tests
+        if only_feeds(test, _branches_meet)
+        or (not trained.isdisjoint(test.inputs) and only_feeds(test, masks))
+    }
+
+
+def _is_mask(node: Node) -> bool:
+    """Whether it chooses between a tensor and zero."""
+    return node.op is ops.select and any(
+        x.is_constant and not x.known.any() for x in node.inputs[1:]
+    )
 
 
 def _branches_meet(select: Node) -> bool:
     test, *branches = select.inputs
-    if test.node is None or test.node.op not in _ORDERINGS:
+    if select.op is not ops.select or test.node is None or test.node.op not in _ORDERINGS:
         return False
     x, threshold = sorted(test.node.inputs, key=lambda operand: operand.is_constant)
 

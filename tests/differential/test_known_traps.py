@@ -141,6 +141,24 @@ def test_batch_norms_are_folded_in_a_network_that_ends_in_argmax(activation):
     assert ops.subtract not in [node.op for node in graph.nodes]
 
 
+@pytest.mark.parametrize("activation", [ops.relu, ops.relu6, ops.leaky_relu])
+def test_batch_norms_are_folded_in_a_gradient(activation):
+    def network(x):
+        return activation(
+            ops.batch_norm(biased(x), floats(3), abs(floats(3)), floats(3), floats(3))
+        )
+
+    model = gf.trace(network, x=TensorType("float32", IMAGE.shape))
+    graph = simplify(gf.grad(model).program.graph)
+    assert ops.subtract not in [node.op for node in graph.nodes]
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_rounding_is_kept_at_an_open_rank(runner, tmp_path):
+    model = gf.trace(lambda x: {"y": ops.floor(x / 41 * 41 + 0.3 + 0.7)}, x=TensorType("float32"))
+    assert_agrees(runner, model, [{"x": ROWS}], tmp_path)
+
+
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize(("sizes", "shape"), [("", (3,)), ("[1]", (3, 1))])
 def test_a_loops_counter_has_its_declared_rank(runner, sizes, shape, tmp_path):

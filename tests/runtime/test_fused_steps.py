@@ -176,6 +176,15 @@ def test_a_recurrent_layer_does_its_input_product_once_and_its_gates_together(sh
     assert names.count("sigmoid") == 1 and names.index("layer") < names.index("while")
 
 
+@pytest.mark.parametrize("groups", [1, 32])
+def test_a_bias_is_added_after_the_whole_sum(sharing, groups):
+    def function(x):
+        y = ops.conv(x, np.ones((3, 3, 32 // groups, 32), "float32"), groups=groups)
+        return y + 1.5 * 2**23 - 1.5 * 2**23
+
+    check(function, np.full((1, 5, 5, 32), 0.25, "float32"))
+
+
 def attend(q, k, v):
     return ops.softmax(q @ k) @ v
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers
 from graphferry.graph import Graph, Node
-from graphferry.graph.dtypes import is_integer
+from graphferry.graph.dtypes import is_float, is_integer
 from graphferry.passes.rounding import ARITHMETIC
 
 _SCALING = (ops.multiply, ops.divide)
@@ -16,7 +16,7 @@ def guard_against_optimiser(graph: Graph) -> Graph:
 
 
 def _miscompiles(producer: Node, reader: Node) -> bool:
-    if producer.op is ops.pow and reader.op is ops.reduce_mean:
+    if producer.op is ops.pow and reader.op is ops.reduce_mean and is_float(reader.inputs[0].dtype):
         # It takes the mean of any power for the variance of a layer normalisation.
         exponent = producer.inputs[1]
         return not (exponent.is_constant and (exponent.known == 2).all())
