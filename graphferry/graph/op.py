@@ -26,7 +26,7 @@ from graphferry.graph.dtypes import (
     is_integer,
     is_narrow_float,
 )
-from graphferry.graph.signatures import check_attributes, check_operands
+from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.types import format_shape, type_of
 
 __all__ = ["OPS", "Composite", "Kind", "NoGradient", "Op", "Primitive", "composite", "primitive"]
@@ -171,9 +171,7 @@ class Op:
                 raise GraphFerryError(f"{self.name} {problem} attribute {name!r}")
         if attrs.get("dtype") is not None:
             attrs["dtype"] = as_dtype(attrs["dtype"])
-        if self.is_builtin:
-            check_attributes(self.name, self.function, attrs)
-        return attrs
+        return checked_attributes(self.name, self.function, attrs) if self.is_builtin else attrs
 
     def _compute(self, args: Sequence[Any], attrs: Attrs, out: Array | None) -> Any:
         if any(isinstance(arg, Value) and not arg.is_constant for arg in args):

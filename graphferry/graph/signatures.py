@@ -35,7 +35,7 @@ _ANYTHING = _Expected(lambda value: True, "anything")
 _CLASSES: dict[Any, tuple[Any, str]] = {
     types.NoneType: (types.NoneType, "absent"),
     # ONNX has no bool attributes, and gives integers in their place.
-    bool: ((int, np.integer, np.bool_), "a bool"),
+    bool: ((int, np.integer, np.bool_, types.NoneType), "a bool"),
     int: ((int, np.integer), "an integer"),
     float: ((float, int, numbers.Real), "a number"),
     str: (str, "a string"),
@@ -117,9 +117,22 @@ def _parameters(function: Callable[..., Any]) -> _Parameters:
     )
 
 
-def check_attributes(owner: str, function: Callable[..., Any], attrs: Mapping[str, Any]) -> None:
-    """Refuse `attrs` unless each is of its annotated kind. A `Value` is checked once it is known."""
+def checked_attributes(
+    owner: str, function: Callable[..., Any], attrs: dict[str, Any]
+) -> dict[str, Any]:
+    """`attrs`, if each is of its annotated kind. A whole float, such as 1e3, becomes an integer.
+
+    A `Value` is checked once it is known.
+    """
     named = _parameters(function).named
+    for name, attr in attrs.items():
+        if type(attr) is float and attr.is_integer() and not named[name].accepts(attr):
+            attrs = {**attrs, name: int(attr)}
+    _check_attributes(owner, named, attrs)
+    return attrs
+
+
+def _check_attributes(owner: str, named: Mapping[str, _Expected], attrs: Mapping[str, Any]) -> None:
     for name, attr in attrs.items():
         expected = named.get(name, _ANYTHING)
         if not isinstance(attr, Value) and not expected.accepts(attr):
@@ -149,7 +162,7 @@ def check_call(
             raise GraphFerryError(f"the attribute {name!r} is missing")
     for name in () if takes_any_keyword else attrs.keys() - named.keys():
         raise GraphFerryError(f"it has no attribute {name!r}")
-    check_attributes("it", function, attrs)
+    _check_attributes("it", named, attrs)
 
 
 @lru_cache(maxsize=4096)

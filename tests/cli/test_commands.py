@@ -157,7 +157,8 @@ def test_refusals(line, cause):
     assert (result.stdout, contents()) == ("", before)
 
 
-@pytest.mark.parametrize(("error", "status"), [(KeyError("x"), 2), (KeyboardInterrupt(), 130)])
+@pytest.mark.expects_internal_error
+@pytest.mark.parametrize(("error", "status"), [(KeyError("x"), 70), (KeyboardInterrupt(), 130)])
 def test_tracebacks_need_debug(monkeypatch, error, status):
     def failing(model, feeds, trace):
         raise error

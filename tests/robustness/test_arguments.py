@@ -17,6 +17,8 @@ from tests.robustness.models import FLOAT, X, const, graph_def, node, onnx_model
         ("y = Cast (x)", "'to' is missing"),
         ("y = Where (x, , x)", "must be a tensor, but is absent"),
         ("s = SequenceConstruct (x) y = SequenceAt (s, s)", "expected a tensor"),
+        ('y = Sum ("")', "it has 0 inputs, but takes at least 1"),
+        ("s = Shape (x) y = Resize (x, , s)", "expected float input, got int64"),
         ("y = Tile (x, x)", "needs integers as input 1"),
     ],
 )
@@ -50,6 +52,7 @@ def test_a_slice_with_more_indices_than_its_masks_have_bits():
 
 
 def test_attributes_of_ops():
+    assert ops.cumsum(X, axis=1.0).tolist() == X.cumsum(1).tolist()
     with pytest.raises(gf.GraphFerryError, match=r"'axis' to be an integer, but it is 0\.5"):
         ops.cumsum(X, axis=0.5)
     with pytest.raises(gf.GraphFerryError, match="number of bits"):

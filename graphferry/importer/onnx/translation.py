@@ -25,6 +25,8 @@ from graphferry.importer.onnx.nodes import Body, FunctionKey, SourceNode, versio
 from graphferry.mappings import onnx_table
 from graphferry.mappings.table import OpMapping, override
 
+_OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
+
 
 @cache
 def schema_of(op_type: str, version: int, domain: str) -> Any:
@@ -150,10 +152,10 @@ class Scope:
         mapping = self.translator.mapping(node, self.versions)
         if mapping is None:
             raise GraphFerryError("this operator has no mapping")
-        _check_form(node, self.versions.get(node.domain, 0))
         inputs = [self.read(name) for name in node.proto.input]
         while inputs and inputs[-1] is None:
             inputs.pop()
+        _check_form(node, self.versions.get(node.domain, 0), len(inputs))
         attrs = self.attributes(node)
         if mapping.takes_any_attribute and is_builtin(mapping.function):
             _check_attribute_names(node, self.versions.get(node.domain, 0), attrs)
@@ -165,13 +167,16 @@ class Scope:
         return [None if item is None else as_value(item) for item in results]
 
 
-def _check_form(node: SourceNode, version: int) -> None:
-    """Hold a node to its schema: a mapping serves several versions, and trusts what it is given."""
+def _check_form(node: SourceNode, version: int, count: int) -> None:
+    """Hold a node to its schema: a mapping serves several versions, and trusts what it is given.
+
+    `count` is the number of its inputs, up to the last one that is present.
+    """
     proto = node.proto
     if (schema := schema_of(proto.op_type, version, node.domain)) is None:
         return
-    count = max((position + 1 for position, name in enumerate(proto.input) if name), default=0)
-    if len(proto.input) < schema.min_input or count > schema.max_input:
+    is_bare = not count and schema.min_input and schema.inputs[0].option != _OPTIONAL
+    if is_bare or len(proto.input) < schema.min_input or count > schema.max_input:
         least, most = schema.min_input, schema.max_input
         wanted = (
             least if least == most else f"at least {least}" if count < least else f"at most {most}"

@@ -14,7 +14,7 @@ from graphferry.graph.dtypes import FLOAT32, INT64
 from graphferry.graph.types import static_size
 from graphferry.mappings import onnx_op
 from graphferry.mappings.table import choice
-from graphferry.ops.rules import normalize_axis
+from graphferry.ops.rules import normalize_axis, require
 
 _ROUNDINGS = {
     "round_prefer_floor": "half_down",
@@ -85,6 +85,7 @@ def _plan(
         ops.check(ops.equal(ops.size_of(scales), 0), message="scales and sizes are both given")
         scales = None
     if scales is not None and sizes is None:
+        require(scales, "f")
         # Scales decide the shape, so they are no weight that could be replaced or trained.
         factors = scales if scales.known is None else ops.constant(scales.setting())
         factors = ops.ensure_shape(factors, (len(axes),))
