@@ -159,7 +159,8 @@ def _foresee_entries(
             if not value.is_constant:
                 return Foresight()
             pair = (value.known, value.known)
-        elif not _is_small(value.type) or value.dtype.kind not in "ib":
+        elif not _is_small(value.type) or value.dtype.kind not in "ib" or None in value.dims:
+            # An empty tensor is small even where its other sizes are open.
             return Foresight()
         else:
             pair = _entries_and_mask(value)

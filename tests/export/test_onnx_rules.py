@@ -24,7 +24,8 @@ def check(trial, folder, tolerance=None):
     trial.model.save(path)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, _OPTIONS)
-    feeds = {x.name: _as_fed(trial.feeds[x.name]) for x in session.get_inputs()}
+    names = [x.name for x in session.get_inputs() if x.name in trial.feeds]
+    feeds = {name: _as_fed(trial.feeds[name]) for name in names}
     results = session.run(None, feeds)[: len(trial.model.outputs)]
     for got, want in zip(results, trial.expected(), strict=True):
         if trial.is_random:
