@@ -35,7 +35,7 @@ _ANYTHING = _Expected(lambda value: True, "anything")
 _CLASSES: dict[Any, tuple[Any, str]] = {
     types.NoneType: (types.NoneType, "absent"),
     # ONNX has no bool attributes, and gives integers in their place.
-    bool: ((int, np.integer, np.bool_, types.NoneType), "a bool"),
+    bool: ((int, np.integer, np.bool_), "a bool"),
     int: ((int, np.integer), "an integer"),
     float: ((float, int, numbers.Real), "a number"),
     str: (str, "a string"),
@@ -120,14 +120,17 @@ def _parameters(function: Callable[..., Any]) -> _Parameters:
 def checked_attributes(
     owner: str, function: Callable[..., Any], attrs: dict[str, Any]
 ) -> dict[str, Any]:
-    """`attrs`, if each is of its annotated kind. A whole float, such as 1e3, becomes an integer.
+    """`attrs`, if each is of its annotated kind.
 
+    Where it has to, a whole float becomes an integer, and `None` becomes false.
     A `Value` is checked once it is known.
     """
     named = _parameters(function).named
     for name, attr in attrs.items():
         if type(attr) is float and attr.is_integer() and not named[name].accepts(attr):
             attrs = {**attrs, name: int(attr)}
+        elif attr is None and named[name] is _expected(bool):
+            attrs = {**attrs, name: False}
     _check_attributes(owner, named, attrs)
     return attrs
 

@@ -44,7 +44,7 @@ def unary(
         return TensorType(result(x.dtype), x.shape)
 
     def run(x: Array, /) -> Any:
-        return _narrowed(kernel(x), x.dtype)
+        return _narrowed(kernel(x), result(x.dtype))
 
     return Primitive(
         name=name,
@@ -76,7 +76,7 @@ def binary(
         return TensorType(result(a.dtype), broadcast_shapes(a.shape, b.shape))
 
     def run(a: Array, b: Array, /) -> Any:
-        return _narrowed(kernel(a, b), a.dtype)
+        return _narrowed(kernel(a, b), result(a.dtype))
 
     def samples() -> list[Any]:
         left, right = _operands(kinds, (2, 1, 3), within, 0), _operands(kinds, (4, 1), within, 1)
@@ -98,8 +98,7 @@ def binary(
 
 def _narrowed(y: Any, dtype: DType) -> Any:
     """NumPy computes most functions of 2-bit and 4-bit integers in a wider type."""
-    is_promoted = dtype.isbuiltin == 2 and is_integer(dtype) and y.dtype != BOOL
-    return y.astype(dtype) if is_promoted else y
+    return y.astype(dtype) if dtype.isbuiltin == 2 and is_integer(dtype) else y
 
 
 def _operands(

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, suppress_refusal
 from graphferry.graph import TensorType, Type, Value
 from graphferry.graph.dtypes import is_integer
 from graphferry.graph.feeds import spelling
@@ -105,7 +104,7 @@ def _opened(against: Any, model: Imported, remarks: list[str]) -> tuple[Imported
         if value.node or value.is_constant
     )
     if not is_shadowed:
-        with suppress(GraphFerryError):  # if anything but a name is amiss, it fails again below
+        with suppress_refusal():  # if anything but a name is amiss, it fails again below
             names = [spelling(name, survey.outputs) or name for name in ours]
             return Imported.open(against, replace(request, outputs=names)), list(ours)
     whole = Imported.open(against, replace(request, outputs=None))

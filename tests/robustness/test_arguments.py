@@ -45,6 +45,12 @@ def test_a_tensor_in_place_of_a_resource():
         gf.load(source)
 
 
+def test_numbers_in_place_of_strings():
+    source = graph_def(placeholder("x", [2]), node("y", "StringLength", "x"))
+    with pytest.raises(gf.GraphFerryError, match="its input 'input' must be strings"):
+        gf.load(source)
+
+
 def test_a_slice_with_more_indices_than_its_masks_have_bits():
     slicing = node("y", "StridedSlice", "x", "i", "i", "i", T=FLOAT, Index="type: DT_INT32")
     with pytest.raises(gf.GraphFerryError, match="100,000 indices"):
@@ -62,5 +68,6 @@ def test_attributes_of_ops():
 def test_four_bit_integers_keep_their_dtype():
     x = np.array([-8, -3, 7], as_dtype("int4"))
     assert ops.neg(x).dtype == ops.maximum(x, 0).dtype == x.dtype
+    assert ops.population_count(x).dtype == np.uint8
     assert ops.neg(x).tolist() == [-8, 3, -7]
     assert ops.maximum(x, 0).tolist() == [0, 0, 7]

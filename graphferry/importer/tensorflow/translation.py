@@ -11,9 +11,9 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
-from graphferry.formats.tensorflow.tensors import Function
+from graphferry.formats.tensorflow.tensors import Function, decode_dtype
 from graphferry.graph import Source, Value, constant, current_builder
-from graphferry.graph.dtypes import INT32, dtype_name
+from graphferry.graph.dtypes import INT32, STRING, dtype_name
 from graphferry.graph.op import as_value
 from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import CycleError
@@ -331,6 +331,12 @@ def _grouped(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:
     for arg, length in zip(node.signature.input_arg, lengths, strict=True):
         items = [next(remaining) for _ in range(length)]
         items = items if arg.is_ref else [dereferenced(item) for item in items]
+        if arg.type and decode_dtype(arg.type) is STRING:
+            for item in items:
+                if isinstance(item, Value) and item.dtype != STRING:
+                    raise GraphFerryError(
+                        f"its input {arg.name!r} must be strings, not {item.type}"
+                    )
         groups.append(items if arg.number_attr or arg.type_list_attr else items[0])
     return groups
 
