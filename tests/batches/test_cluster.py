@@ -108,3 +108,13 @@ def test_a_scheduler_that_does_not_answer(tmp_path, monkeypatch):
         with pytest.raises(gf.GraphFerryError, match="cannot reach a Dask scheduler"):
             gf.run_batches(traced(), X, tmp_path / "y.npz", 30, scheduler=address)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_worker_checks_that_indices_stay_in_their_rows(client, tmp_path):
+    def picked(x):
+        return x[ops.arange(0, ops.size_of(x, 0), 1) - ops.cast(x > 6, "int64")]
+
+    model = gf.trace(picked, x=gf.TensorType("float32", [None]))
+    rows, address = np.arange(8, dtype=np.float32), client.scheduler.address
+    with pytest.raises(gf.GraphFerryError, match=r"rows 4 to 7 .* reaches another row"):
+        gf.run_batches(model, rows, tmp_path / "y.npz", 4, scheduler=address)
