@@ -17,6 +17,7 @@ from graphferry.parity.comparison.matching import varying_values
 from graphferry.parity.comparison.tensors import thresholds
 from graphferry.parity.reports.report import Comparison, Doubt, Report
 
+_FEW = 8
 _NOISE = 0.1
 """A relative error so large that the values are mostly rounding."""
 
@@ -39,12 +40,13 @@ def summarized(program: Program, sets: Sequence[Evidence], has_draws: bool) -> R
     report = _merged([each.report for each in sets])
     varying = varying_values(program.graph)
     outputs = [
-        _Output(name, [y for each in sets for y in _tensors(each.outputs[position])], sets)
+        _Output.of(name, position, sets)
         for position, (name, value) in enumerate(program.output_values.items())
         # What no input can change has been compared in full, whatever it holds.
-        if value in varying and not _is_always_empty(value)
+        if (value in varying or report.outputs[name].is_random) and not _is_always_empty(value)
     ]
-    drawn = [name for name, row in report.outputs.items() if row.is_random]
+    # Inputs can turn the draws off, but a match of flat values may be chance.
+    drawn = [y.name for y in outputs if len(y.sets) < len(sets) and not y.is_telling]
     tested = [output for output in outputs if output.name not in drawn]
     gaps = [f"the output {y.name!r} {gap}" for y in tested if (gap := y.gap())]
     if drawn and not tested and not has_draws:
@@ -65,6 +67,16 @@ class _Output(NamedTuple):
     name: str
     results: Sequence[Array]
     sets: Sequence[Evidence]
+
+    @classmethod
+    def of(cls, name: str, position: int, sets: Sequence[Evidence]) -> _Output:
+        """With the sets in which its values were compared."""
+        sets = [each for each in sets if not each.report.outputs[name].is_random]
+        return cls(name, [y for each in sets for y in _tensors(each.outputs[position])], sets)
+
+    @property
+    def is_telling(self) -> bool:
+        return any(y.size > _FEW and not is_flat(y) for y in self.results)
 
     def gap(self) -> str | None:
         """Why a wrong model could have matched as well."""

@@ -130,6 +130,17 @@ def test_a_loop_is_compared_at_its_boundary():
     assert gf.verify(model, overrides={"Sin": ops.cos}).first_divergence.node == "loop"
 
 
+def test_rounding_in_a_sequence_is_allowed_for_in_what_is_read_from_it():
+    text = """(float[40,200] x) => (y) {
+        rows = SplitToSequence(x)
+        sums = SequenceMap(rows) <body = total (float[1,200] v) => (s) {
+            m = ReduceMean(v) c = Sub(v, m) s = ReduceSum(c)
+        }>
+        y = ConcatFromSequence<axis=0>(sums)
+    }"""
+    assert gf.verify(onnx_model(text), {"x": floats(40, 200)}).first_divergence is None
+
+
 def test_the_reproducer_holds_one_node(tmp_path):
     gf.verify(around("Add(a, b)"), overrides={"Add": ops.subtract}, reproducer=tmp_path / "case")
     testing.check(tmp_path / "case")

@@ -12,18 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from graphferry.graph import Graph, Node, Value
 from graphferry.graph.dtypes import Array
 from graphferry.graph.interpreter import run_node
 from graphferry.graph.randomness import seeded
 from graphferry.parity.comparison.distances import distances, root_mean_square, spread
 from graphferry.parity.comparison.likeness import Candidate, closest
+from graphferry.parity.comparison.local import LocalComparer
 from graphferry.parity.comparison.matching import Side, is_telling, match_tensors, varying_tensors
-from graphferry.parity.comparison.noise import RoundingNoise, Samples
-from graphferry.parity.comparison.tensors import Criteria, coarsest, compare
+from graphferry.parity.comparison.tensors import compare
 from graphferry.parity.pairing import in_layout
 from graphferry.parity.references.tracing import Trace
-from graphferry.parity.reports.report import Comparison, Doubt
+from graphferry.parity.reports.report import Comparison
 
 _MOST_MISSES = 12
 """Tensors in a row that only look like the source's. After so many, the two runs have parted."""
@@ -52,7 +51,7 @@ def follow_conversion(
     def settled(position: int, output: Comparison) -> Comparison:
         value, wanted = source.trace.program.graph.outputs[position], expected[position]
         actual = in_layout(results[position], getattr(wanted, "shape", None))
-        found = alignment.compare(output.name, value, actual, wanted)
+        found = alignment.local.compare(output.name, value, actual, wanted)
         if found.doubt:
             lost = source.lost([source.outputs[position]]), other.lost([other.outputs[position]])
             if (found := alignment.refuted(*lost) or found).doubt:
@@ -68,10 +67,7 @@ def follow_conversion(
 class _Alignment:
     def __init__(self, source: Side) -> None:
         self.source = source
-        graph = source.trace.program.graph
-        self._order = {node: position for position, node in enumerate(graph.nodes)}
-        self._shared = dict(zip(graph.inputs, source.trace.arguments(source.feeds), strict=True))
-        """The source's values from which both sides have gone on."""
+        self.local = LocalComparer(source.trace, source.feeds, source.criteria.chosen)
         self._misses = 0
 
     def run(self, trace: Trace, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
@@ -97,43 +93,19 @@ class _Alignment:
         if match is None:
             return data
         if (tensor := self.source.trace.tensors.get(match.name)) and (
-            tensor.value not in self._shared
+            tensor.value not in self.local.shared
         ):
-            self._shared[tensor.value], self._misses = match.found.data, 0
+            self.local.shared[tensor.value], self._misses = match.found.data, 0
         return match.given.filled_from(match.found)
 
     def _matches(self, candidate: Candidate, measures: bool) -> bool:
         name, given, found = candidate
         actual = found.filled_from(given)
         if measures and (tensor := self.source.trace.tensors.get(name)):
-            row = self.compare(name, tensor.value, actual, found.data)
+            row = self.local.compare(name, tensor.value, actual, found.data)
         else:
             row = compare(name, actual, found.data, self.source.criteria)
         return row.ok and not row.doubt
-
-    def compare(self, name: str, value: Value, actual: Any, expected: Any) -> Comparison:
-        """Judge `actual` by the source's rounding on the way from the shared tensors to `value`."""
-        nodes, inputs = self._region(value)
-        criteria = Criteria(coarsest(nodes), chosen=self.source.criteria.chosen, is_local=True)
-        samples: Sequence[Samples] = ()
-        if nodes:
-            rounding = RoundingNoise(Graph(inputs, nodes, (value,)))
-            samples = rounding.samples([self._shared[x] for x in inputs])
-        found = compare(name, actual, expected, criteria, *samples)
-        # Within one node there is no closer look to be had.
-        is_settled = found.doubt is Doubt.SENSITIVE and len({node.source for node in nodes}) == 1
-        return replace(found, doubt=None) if is_settled else found
-
-    def _region(self, value: Value) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
-        """The source's nodes between the shared tensors and `value`, and the tensors they read."""
-        nodes, pending = set[Node](), [value.node] if value.node else []
-        while pending:
-            if (node := pending.pop()) not in nodes:
-                nodes.add(node)
-                pending += (x.node for x in node.inputs if x.node and x not in self._shared)
-        ordered = tuple(sorted(nodes, key=self._order.__getitem__))
-        read = dict.fromkeys(x for node in ordered for x in node.inputs if not x.is_constant)
-        return ordered, tuple(x for x in read if x.node not in nodes)
 
     def refuted(self, lost: Mapping[str, Array], theirs: Mapping[str, Array]) -> Comparison | None:
         """The first of the source's `lost` tensors that is among `theirs`, but with a fault."""
@@ -142,7 +114,9 @@ class _Alignment:
                 continue
             actual = near.given.filled_from(near.found)
             if root_mean_square(distances(actual, expected)) < _RELATED * spread(expected):
-                found = self.compare(name, self.source.trace.tensors[name].value, actual, expected)
+                found = self.local.compare(
+                    name, self.source.trace.tensors[name].value, actual, expected
+                )
                 if not found.ok:
                     return found
         return None

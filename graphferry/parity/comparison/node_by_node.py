@@ -6,7 +6,7 @@ fed the reference's inputs, so that whatever differs is the node's own doing.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -14,15 +14,14 @@ from typing import Any
 import numpy as np
 
 from graphferry.errors import GraphFerryError, InternalError
-from graphferry.graph import Graph, Node, Value
+from graphferry.graph import Node, Value
 from graphferry.graph.interpreter import last_uses, run_node
 from graphferry.graph.randomness import seeded
 from graphferry.graph.types import type_of
 from graphferry.importer.listing import SourceTensor
-from graphferry.parity.comparison.noise import RoundingNoise
+from graphferry.parity.comparison.local import LocalComparer
 from graphferry.parity.comparison.tensors import (
     Criteria,
-    coarsest,
     compare,
     criteria_of,
     decisive_error,
@@ -41,12 +40,20 @@ def compare_nodes(
 ) -> list[Comparison]:
     """A comparison for each tensor of `trace`. It fails only where the node itself is at fault."""
     with seeded(0), np.errstate(all="ignore"):
-        return _Walk(trace, reference, tolerance).run(feeds)
+        return _Walk(trace, feeds, reference, tolerance).run()
 
 
 class _Walk:
-    def __init__(self, trace: Trace, reference: Mapping[str, Any], tolerance: float | None) -> None:
-        self.trace, self.reference, self.tolerance = trace, reference, tolerance
+    def __init__(
+        self,
+        trace: Trace,
+        feeds: Mapping[str, Any],
+        reference: Mapping[str, Any],
+        tolerance: float | None,
+    ) -> None:
+        self.trace, self.reference = trace, reference
+        self.local = LocalComparer(trace, feeds, tolerance)
+        self.tolerance = tolerance
         self.criteria = criteria_of(trace.program.graph, tolerance)
         self.names: dict[Value, list[SourceTensor]] = {}
         """A node that changes nothing, rightly or not, shares the value of its input."""
@@ -60,12 +67,12 @@ class _Walk:
         """Values that hold our own random draws, for want of the reference's."""
         self.found: dict[str, Comparison] = {}
 
-    def run(self, feeds: Mapping[str, Any]) -> list[Comparison]:
+    def run(self) -> list[Comparison]:
         graph = self.trace.program.graph
-        start = dict(zip(graph.inputs, self.trace.arguments(feeds), strict=True))
+        start = dict(self.local.shared)
         start |= {value: value.known for value in self.names if value.is_constant}
         self.accumulated, self.reference_fed = dict(start), dict(start)
-        self._check(Graph((), (), tuple(start)), [])
+        self._check(start)
         finished = dict(zip(graph.nodes, last_uses(graph), strict=True))
         for source, group in groupby(graph.nodes, lambda node: node.source.name):
             nodes = tuple(group)
@@ -78,33 +85,33 @@ class _Walk:
         """Run the nodes that one source node became."""
         for name in self.reads.get(source, ()):
             if name in self.found:
-                self.reference_fed[self.trace.tensors[name].value] = self.reference[name]
-        made = tuple(value for node in nodes for value in node.outputs)
-        read = dict.fromkeys(value for node in nodes for value in node.inputs)
-        inputs = tuple(value for value in read if value not in made and not value.is_constant)
+                self._feed(self.trace.tensors[name].value, name)
         for node in nodes:
             if node.is_random or not self.drawn.isdisjoint(node.inputs):
                 self.drawn.update(node.outputs)
             for values in (self.accumulated, self.reference_fed):
                 values.update(zip(node.outputs, _outputs(node, values), strict=True))
-        self._check(Graph(inputs, nodes, made), [self.reference_fed[value] for value in inputs])
+        self._check(value for node in nodes for value in node.outputs)
 
-    def _check(self, step: Graph, args: Sequence[Any]) -> None:
-        """Compare the named outputs of `step`, and go on from the reference's."""
-        for value in step.outputs:
+    def _check(self, values: Iterable[Value]) -> None:
+        """Compare those of `values` that have names, and go on from the reference's."""
+        for value in values:
             for tensor in self.names.get(value, ()):
                 if aliases := [n for n in tensor.reads if self._is_name_of(n, value)]:
-                    self.reference_fed[value] = self.reference[aliases[0]]
-                self.found[tensor.name] = self._compare(tensor, step, args)
-                self.reference_fed[value] = self.reference[tensor.name]
+                    self._feed(value, aliases[0])
+                self.found[tensor.name] = self._compare(tensor)
+                self._feed(value, tensor.name)
                 if value in self.drawn:
                     self.drawn.remove(value)
                     self.accumulated[value] = self.reference_fed[value]
 
+    def _feed(self, value: Value, name: str) -> None:
+        self.reference_fed[value] = self.local.shared[value] = self.reference[name]
+
     def _is_name_of(self, name: str, value: Value) -> bool:
         return name in self.found and self.trace.tensors[name].value is value
 
-    def _compare(self, tensor: SourceTensor, step: Graph, args: Sequence[Any]) -> Comparison:
+    def _compare(self, tensor: SourceTensor) -> Comparison:
         name, node, op_type, reads, value = tensor
         own, accumulated, expected = (
             self.reference_fed[value],
@@ -115,19 +122,16 @@ class _Walk:
             problem = f"it fails on the reference's inputs: {own}"
             found = Comparison(name, node, str(type_of(expected)), problem)
             return replace(found, op_type=op_type, reads=reads, reference_shape=expected.shape)
-        criteria = Criteria(
-            coarsest(step.nodes), value in self.drawn, self.tolerance, is_local=True
-        )
-        rounding = RoundingNoise(replace(step, outputs=(value,)))
-        samples = rounding.samples(args) if step.nodes else ()
-        found = compare(name, own, expected, criteria, *samples)
+        found = self.local.compare(name, value, own, expected, value in self.drawn)
         found = replace(found, node=node, op_type=op_type, reads=reads, doubt=None)
         found = replace(found, own_error=found.error, error=None)
         if not found.ok and reads:
             found = replace(found, problem=f"on the reference's inputs, {found.problem}")
         if isinstance(accumulated, GraphFerryError) or found.is_random:
             return found
-        allowed = decisive_error(expected.dtype, self.criteria.get(value, criteria))
+        allowed = decisive_error(
+            expected.dtype, self.criteria.get(value, Criteria(chosen=self.tolerance))
+        )
         drift = compare(name, accumulated, expected, Criteria(chosen=allowed))
         if found.ok and not drift.ok and not found.note:
             found = replace(found, note=f"{DRIFTS} {drift.problem}")

@@ -70,6 +70,7 @@ _ITERATIVE = {
     *(ops.erfinv, ops.svd, ops.singular_values, ops.eigh),
 }
 _ITERATIVE_GAIN = 8.0
+_NARROW_SUM_GAIN = 2.0
 
 
 class Sample(NamedTuple):
@@ -277,6 +278,9 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
         return outputs
 
     def cast(node: Node, x: Value) -> Value:
+        if _precision(x) and x.dtype.itemsize == 2 and node.outputs[0].dtype == FLOAT32:
+            # A runtime may do in the narrow float what is done here in float32.
+            x = perturb(x, _NARROW_SUM_GAIN)
         (y,) = remake(node, [x])
         if _precision(x) and is_integer(y.dtype):
             return _perturb_overflow(y, x, by=by)
