@@ -10,8 +10,9 @@ import pytest
 from tests.differential.graphs import random_example
 from tests.differential.runners import RUNNERS, assert_agrees
 
-QUICK = range(20)
-LONG = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "20:500").split(":")))
+QUICK = [*range(16), 29, 71, 90, 99]
+"""The last four fail if a scale is folded into the weights before a discontinuous op."""
+LONG = range(*map(int, os.environ.get("DIFFERENTIAL_SEEDS", "100:600").split(":")))
 
 
 @pytest.mark.parametrize(
