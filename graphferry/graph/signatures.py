@@ -120,19 +120,23 @@ def _parameters(function: Callable[..., Any]) -> _Parameters:
 def checked_attributes(
     owner: str, function: Callable[..., Any], attrs: dict[str, Any]
 ) -> dict[str, Any]:
-    """`attrs`, if each is of its annotated kind.
-
-    Where it has to, a whole float becomes an integer, and `None` becomes false.
-    A `Value` is checked once it is known.
-    """
+    """`attrs`, each converted to its annotated kind. A `Value` is checked once it is known."""
     named = _parameters(function).named
-    for name, attr in attrs.items():
-        if type(attr) is float and attr.is_integer() and not named[name].accepts(attr):
-            attrs = {**attrs, name: int(attr)}
-        elif attr is None and named[name] is _expected(bool):
-            attrs = {**attrs, name: False}
+    attrs = {name: _converted(attr, named[name]) for name, attr in attrs.items()}
     _check_attributes(owner, named, attrs)
     return attrs
+
+
+def _converted(attr: Any, expected: _Expected) -> Any:
+    """`None` stands for false, and a bool or a whole float for an integer."""
+    if expected is _ANYTHING:
+        return attr
+    if expected is _expected(bool):
+        return False if attr is None else attr
+    if type(attr) is tuple and attr and type(attr[0]) is bool:
+        return tuple(_converted(item, _expected(int)) for item in attr)
+    is_whole = type(attr) is float and attr.is_integer() and not expected.accepts(attr)
+    return int(attr) if is_whole or type(attr) is bool else attr
 
 
 def _check_attributes(owner: str, named: Mapping[str, _Expected], attrs: Mapping[str, Any]) -> None:

@@ -208,7 +208,6 @@ def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value
 def _arg_reduction(name: str, find: Callable[..., Array]) -> Primitive:
     def kernel(x: Array, /, axis: int | None = 0, keepdims: bool = False) -> Array:
         """The index of the first extreme along `axis`; a NaN counts as the extreme."""
-        axis = None if axis is None else int(axis)
         return np.asarray(find(x, axis, keepdims=keepdims), INT64)
 
     return Primitive(

@@ -58,6 +58,7 @@ def test_a_slice_with_more_indices_than_its_masks_have_bits():
 
 
 def test_attributes_of_ops():
+    assert ops.argmax(X, axis=True).tolist() == X.argmax(1).tolist()
     assert ops.cumsum(X, axis=1.0).tolist() == X.cumsum(1).tolist()
     with pytest.raises(gf.GraphFerryError, match=r"'axis' to be an integer, but it is 0\.5"):
         ops.cumsum(X, axis=0.5)

@@ -37,7 +37,20 @@ def misuses(arrays, attrs):
     for changed in ([], arrays[:-1], arrays + arrays[-1:]):
         yield changed, attrs
     for name in attrs:
-        for other in (None, -1, 0, 7, 0.5, "", (), (0,), (-9, 9), ((1,),), as_dtype("string")):
+        for other in (
+            None,
+            True,
+            -1,
+            0,
+            7,
+            0.5,
+            "",
+            (),
+            (0,),
+            (-9, 9),
+            ((1,),),
+            as_dtype("string"),
+        ):
             yield arrays, attrs | {name: other}
 
 
