@@ -2,7 +2,7 @@ import pytest
 
 from graphferry.mappings import tensorflow_table
 from tests.parity.harness import all_cases
-from tests.refusals import NEEDS_RANK, by_name
+from tests.refusals import NEEDS_RANK, by_name, refused
 
 REFUSED_WITHOUT_RANKS = by_name(
     {
@@ -40,6 +40,12 @@ def test_agrees_with_tensorflow(name):
 def test_listed_refusals_are_of_cases_that_run_without_ranks():
     cases = [all_cases()[name] for name in RANK_REFUSALS]
     assert all("unknown rank" in case.shapes and not case.fails for case in cases)
+
+
+def test_a_feed_for_a_placeholder_with_a_computed_default_is_never_ignored():
+    case, name = all_cases()["shapes-PlaceholderWithDefault-2"], "PlaceholderWithDefault:0"
+    with refused(name):
+        case.load().run({**case.feeds, name: case.inputs[0] + 1})
 
 
 def test_every_mapped_op_has_a_case():

@@ -298,14 +298,17 @@ class GraphDefSource:
                 tuple(ends.outputs),
                 inputs.defaults,
                 {slot.name: starts[slot].known for slot in state},
-                self._unused_inputs(ends, structure, fed),
+                self._unused_inputs(ends, structure, fed, inputs.computed),
             )
 
     def _unused_inputs(
-        self, ends: Ends, structure: Structure, fed: Collection[str]
+        self, ends: Ends, structure: Structure, fed: Collection[str], computed: Collection[Edge]
     ) -> dict[str, UnusedInput | None]:
         """One that only the rest of the graph reads has been cut away. The others stay declared."""
-        names = {edge: name for edge, name in ends.names.items() if edge not in ends.fixed}
+        # A feed for one whose computed default is read must be refused, not ignored.
+        read = (edge for node in structure.nodes for edge in node.inputs if edge in computed)
+        closed = {*ends.fixed, *read}
+        names = {edge: name for edge, name in ends.names.items() if edge not in closed}
         unused: dict[str, UnusedInput | None] = {n: None for n in names.values() if n not in fed}
         if not unused:
             return unused
@@ -365,10 +368,13 @@ class _Inputs:
         self._values = {edge: builder.input(type) for edge, (_, type) in ends.inputs.items()}
         self.given = {**self._values, **ends.fixed}
         self.defaults: dict[str, Any] = {}
+        self.computed: set[Edge] = set()
+        """Placeholders that their computed defaults replace, so that they cannot be fed."""
 
     def placeholder(self, node: SourceNode, default: Value | None) -> Value:
         edge = Edge(node.name, 0)
         if default is not None and (default.known is None or edge not in self._ends.names):
+            self.computed.add(edge)
             return default
         if edge not in self._values:
             type = refined(str(edge), self._source._declared_type(edge), None)
