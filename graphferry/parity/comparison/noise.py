@@ -179,13 +179,15 @@ class _Perturber:
             return self.factors_by_value(_bits(x))
         table = _factor_table()
         start = self.random.integers(table.size)
-        return table.take(np.arange(start, start + x.size), mode="wrap").reshape(x.shape)
+        if start + x.size > table.size:
+            table = np.tile(table, x.size // table.size + 2)
+        return table[start : start + x.size].reshape(x.shape)
 
     def factors_by_value(self, bits: Array) -> Array:
         assert self.random is not None
         bits = bits.astype(np.uint64 if bits.itemsize == 8 else np.uint32, copy=False)
         width = 8 * bits.itemsize
-        hashes = bits * (self.random.integers(2**width, dtype=bits.dtype) | 1)
+        hashes: Array = bits * (self.random.integers(2**width, dtype=bits.dtype) | 1)
         return _factor_table().take((hashes >> (width - 15)).astype(np.intp))
 
 
@@ -239,7 +241,9 @@ def _with_errors(x: Array, errors: Array, spares_exact: bool, floor: float = 0.0
         errors = errors * (_bits(x) & low_bits != 0)
     wide = x.astype(FLOAT32) if x.itemsize < 4 else x
     changed = wide + errors * (wide + np.copysign(floor, wide.real) if floor else wide)
-    return np.where(np.isfinite(wide), changed, wide).astype(x.dtype, copy=False)
+    if not (is_finite := np.isfinite(wide)).all():
+        changed = np.where(is_finite, changed, wide)
+    return np.asarray(changed, x.dtype)
 
 
 @_internal("perturb_overflow")
