@@ -213,7 +213,7 @@ def _perturb(x: Array, /, by: _Perturber, gain: float = 1.0, is_absolute: bool =
     if by.random is None or not x.size:
         return x
     amplitude = min(gain * _PRECISIONS[real_dtype(x.dtype).name].amplitude, _MOST_AMPLITUDE)
-    errors = by.factors(x) * amplitude
+    errors: Array = by.factors(x) * amplitude
     if is_complex(x.dtype):
         errors = errors + 1j * amplitude * by.factors(x)
     return _with_errors(x, errors, by.spares_exact and not is_absolute, 0.25 * is_absolute)
@@ -228,7 +228,7 @@ def _perturb_terms(x: Array, growth: Array, /, by: _Perturber) -> Array:
     if by.random is None or not growth > 2 or is_complex(x.dtype):
         return x
     bits = _PRECISIONS[x.dtype.name].fraction_bits
-    lost = min(math.ceil(math.log2(min(growth, 2.0**bits))), bits - 4)
+    lost = min(math.ceil(math.log2(min(float(growth), 2.0**bits))), bits - 4)
     errors = by.factors_by_value(_bits(x) >> lost) * 2.0 ** (lost - bits - 1)
     return _with_errors(x, errors, by.spares_exact)
 
