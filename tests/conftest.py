@@ -40,12 +40,12 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_configure(config):
-    """Turn oneDNN off for a run that includes the parity tests, to which TensorFlow is the oracle.
+    """Turn oneDNN off for a run that includes the mapping tests, to which TensorFlow is the oracle.
 
     Its kernels lack some dtypes and mishandle empty inputs, and the setting holds for a whole
-    process. Any other run, such as one of `tests/export`, has the machine's default.
+    process. Any other run, such as one of `tests/exporter`, has the machine's default.
     """
-    parity = Path(__file__).resolve().parent / "parity"
+    parity = Path(__file__).resolve().parent / "mappings" / "tensorflow"
     paths = [(config.invocation_params.dir / arg.split("::")[0]).resolve() for arg in config.args]
     if any(parity.is_relative_to(path) or path.is_relative_to(parity) for path in paths):
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -96,7 +96,7 @@ def test_the_example_ranks_the_answer_first(capsys):
 
 
 def test_minilm_as_a_saved_model(tmp_path):
-    from tests.export.test_tensorflow_files import run_as_function
+    from tests.exporter.test_tensorflow_files import run_as_function
 
     model, session = both(MINILM, "onnx/model.onnx")
     model.save(tmp_path / "saved", format="saved_model")

@@ -1,6 +1,6 @@
 """Any damage gives a refusal or a model; where the format has checksums, the right one.
 
-tests/test_ferry.py does the same for `.ferry` files.
+tests/formats/test_ferry.py does the same for `.ferry` files.
 """
 
 import random

@@ -16,8 +16,8 @@ from graphferry.graph.randomness import seeded
 from graphferry.runtime import executor
 from graphferry.runtime.plan import EMITTERS
 from tests.arrays import floats
+from tests.ops.test_registry import inputs_of, narrowed, program_of, without_sizes
 from tests.runtime.test_fused_steps import inverted_residuals
-from tests.test_op_registry import inputs_of, narrowed, program_of, without_sizes
 
 IMAGES = gf.TensorType("float32", (None, None, None, 16))
 VECTOR = gf.TensorType("float32", (None,))

@@ -1,0 +1,188 @@
+"""Loops that are an LSTM or a GRU become that operator, and those that differ in any way do not."""
+
+import keras
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+import graphferry as gf
+from graphferry import ops
+from graphferry.graph.interpreter import Runner
+from tests.arrays import floats
+from tests.exporter.test_onnx_writer import operators, traced
+from tests.mappings.tensorflow.harness import tf
+
+layers = keras.layers
+UNITS = 4
+
+
+def exported(model, folder):
+    """The numbers of LSTM, GRU and Loop nodes, and a function that runs the file."""
+    model.save(path := folder / "model.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    counts, session = operators(onnx.load(path).graph), onnxruntime.InferenceSession(path)
+
+    def run(*arrays):
+        return session.run(None, dict(zip(model.program.inputs, arrays, strict=True)))
+
+    return (counts["LSTM"], counts["GRU"], counts["Loop"]), run
+
+
+def assert_same(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, np.asarray(wanted), atol=1e-5, strict=True)
+
+
+def stack(x):
+    x = layers.Bidirectional(layers.GRU(UNITS, return_sequences=True))(x)
+    return layers.LSTM(1, go_backwards=True, use_bias=False)(layers.Dense(5, "relu")(x))
+
+
+def from_state(x):
+    h = layers.Dense(UNITS)(x[:, 0])
+    return layers.LSTM(UNITS, return_sequences=True, return_state=True)(x, initial_state=[h, -h])
+
+
+def unusual(x):
+    return [
+        layers.LSTM(UNITS)(layers.Masking()(x)),
+        layers.GRU(UNITS, reset_after=False)(x),
+    ]
+
+
+KERAS = {
+    "last output": (lambda x: layers.GRU(UNITS, use_bias=False)(x), (None, 5, 3), (0, 1, 0)),
+    "stack": (stack, (None, None, 3), (1, 2, 0)),
+    "state": (from_state, (2, 5, 3), (1, 0, 0)),
+    "unusual": (unusual, (2, 5, 3), (0, 0, 2)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+@pytest.mark.parametrize("name", KERAS)
+def test_keras_layers_saved_and_frozen(name, tmp_path):
+    build, shape, expected_counts = KERAS[name]
+    start = keras.Input(batch_shape=shape)
+    model = keras.Model(start, build(start))
+    model.set_weights([floats(*w.shape, seed=n) / 2 for n, w in enumerate(model.get_weights())])
+    model.export(tmp_path / "saved", verbose=False)
+    function = tf.function(model).get_concrete_function(tf.TensorSpec(shape))
+    frozen = convert_variables_to_constants_v2(function)
+    (tmp_path / "frozen.pb").write_bytes(frozen.graph.as_graph_def().SerializeToString())
+    for file in ("saved", "frozen.pb"):
+        counts, run = exported(gf.load(tmp_path / file), tmp_path)
+        assert counts == expected_counts
+        for sizes in ((2, 5, 3), (1, 1, 3)):
+            x = floats(*(n or size for n, size in zip(shape, sizes, strict=True)))
+            x = x.astype(np.float32)
+            x[0, -1] = 0
+            assert_same(run(x), tf.nest.flatten(function(x)))
+
+
+def weight(*shape, seed=0):
+    return ops.constant(floats(*shape, seed=seed).astype(np.float32))
+
+
+def lstm(x, h, c, gate=ops.sigmoid, order=(0, 1, 2, 3), extra=None):
+    z = h @ weight(UNITS, 16) + weight(16, seed=1) + x @ weight(3, 16, seed=2)
+    gates = ops.split(z if extra is None else z + extra, [UNITS] * 4, 1)
+    i, f, candidate, o = (gates[position] for position in order)
+    c = ops.tanh(candidate) * gate(i) + c * gate(f)
+    return [ops.tanh(c) * gate(o), c]
+
+
+def gru(x, h, c, one=1.0, squash=ops.tanh, recalls=None):
+    read = ops.split(x @ weight(3, 12) + weight(12, seed=1), [UNITS] * 3, 1)
+    state = h if recalls is None else recalls
+    recalled = ops.split(state @ weight(UNITS, 12, seed=2) + weight(12, seed=3), [UNITS] * 3, 1)
+    update, reset = (ops.sigmoid(recalled[p] + read[p]) for p in (0, 1))
+    return [(one - update) * squash(read[2] + reset * recalled[2]) + h * update, c]
+
+
+def looped(cell, first=0, spare=0, row=lambda t: t, emits=lambda h, c: h):
+    def function(xs, h, c):
+        def step(t, ys, *state):
+            state = cell(ops.gather(xs, row(t)), *state)
+            return [t + 1, ops.sequence_insert(ys, ops.sequence_length(ys), emits(*state)), *state]
+
+        count = ops.size_of(xs, 0) - spare if spare else ops.size_of(xs, 0)
+        empty = ops.sequence_empty(dtype=h.dtype, shape=h.shape)
+        start = [ops.constant(first, count.dtype), empty, h, c]
+        _, ys, *state = ops.while_loop(lambda t, *_: t < count, step, start)
+        return [ops.sequence_stack(ys, ops.shape_of(h)), *state]
+
+    return function
+
+
+def checked(x, h, c):
+    ops.check(x < 100, message="too large")
+    return lstm(x, h, c)
+
+
+NEAR_MISSES = {
+    "other gate activation": looped(lambda *a: lstm(*a, gate=ops.tanh)),
+    "other gate order": looped(lambda *a: lstm(*a, order=(0, 2, 1, 3))),
+    "gate used twice": looped(lambda *a: lstm(*a, order=(0, 0, 2, 3))),
+    "states change places": looped(lambda *a: lstm(*a)[::-1]),
+    "cell is not kept": looped(lambda x, h, c: [lstm(x, h, c)[0], c]),
+    "cell is scaled": looped(lambda x, h, c: [(new := lstm(x, h, c))[0], new[1] * 0.5]),
+    "gates read the cell": looped(lambda x, h, c: lstm(x, c, c)),
+    "third product": looped(lambda x, h, c: lstm(x, h, c, extra=c @ weight(UNITS, 16))),
+    "bias for each sequence": looped(lambda *a: lstm(*a, extra=weight(2, 16))),
+    "dropped inputs": looped(lambda x, h, c: lstm(x * weight(2, 3), h, c)),
+    "dropped state": looped(lambda x, h, c: lstm(x, h * weight(2, UNITS), c)),
+    "stacks the cell": looped(lstm, emits=lambda h, c: c),
+    "starts late": looped(lstm, first=1),
+    "stops early": looped(lstm, spare=1),
+    "other rows": looped(lstm, row=lambda t: t // 2),
+    "assertion": looped(checked),
+    "other candidate activation": looped(lambda *a: gru(*a, squash=ops.sigmoid)),
+    "not one minus the gate": looped(lambda *a: gru(*a, one=0.9)),
+    "recalls something else": looped(lambda x, h, c: gru(x, h, c, recalls=c)),
+    "extra variable": looped(lambda x, h, c: [gru(x, h, c)[0], c + 1]),
+    "keeps the earlier state": looped(lambda x, h, c: [gru(x, h, c)[0], h]),
+}
+
+
+def arrays(steps=5, batch=2, state_batch=2):
+    shapes = (steps, batch, 3), (state_batch, UNITS), (state_batch, UNITS)
+    return [floats(*shape, seed=n).astype(np.float32) for n, shape in enumerate(shapes)]
+
+
+def with_open_sizes(function):
+    def declared(xs, *state):
+        state = (ops.ensure_shape(x, (None, UNITS)) for x in state)
+        return function(ops.ensure_shape(xs, (None, None, 3)), *state)
+
+    return traced(declared, dict(zip("xhc", arrays(), strict=True)), dynamic=True)
+
+
+def with_fixed_sizes(function):
+    return traced(function, dict(zip("xhc", arrays(), strict=True)))
+
+
+@pytest.mark.parametrize(("cell", "expected_counts"), [(lstm, (1, 0, 0)), (gru, (0, 1, 0))])
+@pytest.mark.parametrize("build", [with_open_sizes, with_fixed_sizes])
+def test_cells_become_operators(cell, expected_counts, build, tmp_path):
+    model = build(looped(cell))
+    counts, run = exported(model, tmp_path)
+    assert counts == expected_counts
+    feeds = [arrays(), spoiled := arrays(), spoiled_state := arrays()]
+    spoiled[0][2, 1, 0] = spoiled_state[1][0, 1] = np.nan
+    if build is with_open_sizes:
+        feeds += [
+            arrays(*sizes) for sizes in [(0, 2, 2), (0, 2, 1), (3, 0, 0), (3, 1, 2), (3, 2, 1)]
+        ]
+    for given in feeds:
+        assert_same(run(*given), Runner(model.program.graph)(*given))
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.parametrize("build", [with_open_sizes, with_fixed_sizes])
+def test_near_misses_stay_loops(name, build, tmp_path):
+    model = build(NEAR_MISSES[name])
+    counts, run = exported(model, tmp_path)
+    assert counts == (0, 0, 1)
+    assert_same(run(*arrays()), Runner(model.program.graph)(*arrays()))

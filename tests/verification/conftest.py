@@ -1,8 +1,0 @@
-import pytest
-
-from tests.verification.references import run_in_this_process
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    run_in_this_process(monkeypatch)
