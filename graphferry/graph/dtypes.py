@@ -128,6 +128,10 @@ def as_array(data: Any, dtype: Any = None) -> Array:
     if array.dtype.kind in "SUTO":
         # Not from `array`: a fixed-width dtype has already dropped trailing NUL bytes.
         return _as_strings(np.asarray(data, object))
+    if dtype is not None and as_dtype(dtype) == STRING:
+        if array.any():
+            raise GraphFerryError(f"{data!r:.40} is not a value of string")
+        return zeros(array.shape, STRING)
     if dtype is not None:
         return np.asarray(data, as_dtype(dtype))
     if array.dtype == FLOAT64 and not isinstance(data, np.ndarray | np.generic):

@@ -18,7 +18,6 @@ from graphferry.graph.core import OPS, Node, Value, constant
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
-    STRING,
     Array,
     as_array,
     as_dtype,
@@ -288,10 +287,6 @@ def as_value(data: Any, dtype: Any = None) -> Value:
             return integers(data)
         if not data and dtype is None:
             dtype = np.int64
-    if isinstance(data, int | float) and dtype is not None and as_dtype(dtype) == STRING:
-        if data != 0:
-            raise GraphFerryError(f"{data!r} is not a value of string")
-        data = b""
     try:
         value = constant(data, dtype)
         is_discrete = value.dtype == BOOL or is_integer(value.dtype)

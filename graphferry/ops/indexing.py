@@ -321,6 +321,8 @@ def scatter_nd(
 
     `reduction` is update, add, mul, min or max. Of several updates to one place, the last wins.
     """
+    if x.dtype.hasobject and reduction == "mul":
+        raise GraphFerryError("strings cannot be multiplied")
     depth = indices.shape[-1]
     if updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
         shapes = [format_shape(array.shape) for array in (updates, indices, x)]

@@ -19,6 +19,8 @@ DISCRETE = NoGradient("its output is not a float")
 
 
 def normalize_axis(axis: int, rank: int) -> int:
+    if isinstance(axis, list | tuple):
+        raise GraphFerryError(f"an axis must be one integer, not {axis!r:.40}")
     if not -rank <= axis < rank:
         raise GraphFerryError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

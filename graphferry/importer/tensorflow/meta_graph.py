@@ -80,6 +80,8 @@ class CheckpointSource(GraphDefSource):
 
 def _slices(spec: bytes) -> Any:
     """The subscript for a spec such as "10 4 0,5:-": the whole shape, then each start and length."""
+    if not isinstance(spec, bytes):
+        raise GraphFerryError("the slices to restore must be a vector of strings")
     extents = [extent.split(b",") for extent in spec.split()[-1].split(b":")] if spec else []
     return (
         *(slice(int(e[0]), int(e[0]) + int(e[1])) if e[1:] else slice(None) for e in extents),
