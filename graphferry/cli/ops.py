@@ -60,7 +60,7 @@ def _op_entry(op: Op, function: str | None, tables: dict[str, MappingTable]) -> 
         "name": op.name,
         "function": function and f"gf.ops.{function}",
         "summary": " ".join((inspect.getdoc(op.function) or "").split("\n\n")[0].split()),
-        "tier": type(op).__name__.lower(),
+        "tier": "primitive" if op.kernel else "composite",
         "parameters": list(op.signature.parameters),
         "kind": op.kind.name,
         "number": op.number,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, Primitive, Value, rewrite
+from graphferry.graph import Graph, Node, Op, Value, rewrite
 from graphferry.graph.dtypes import is_float
 from graphferry.passes.rounding import PRODUCTS, Rounding, is_trained_layer, rounds_by_offset
 
@@ -13,9 +13,9 @@ CONTRACTIONS = (*PRODUCTS, ops.einsum)
 Pairs = Callable[[Node, Node], bool]
 """A test of a producer and one of its readers."""
 
-barrier = Primitive(
+barrier = Op(
     name="barrier",
-    function=lambda x, /: x,
+    kernel=lambda x, /: x,
     types=lambda x: x.type,
     elementwise=True,
     is_registered=False,

@@ -24,11 +24,9 @@ from graphferry.errors import (
     printable,
 )
 from graphferry.graph import (
-    Composite,
     Graph,
     Node,
     Op,
-    Primitive,
     Program,
     Source,
     TensorType,
@@ -70,9 +68,9 @@ def _not_runnable(*inputs: Any, spec: Native) -> Any:
 
 
 NATIVE, NATIVE_EFFECT = (
-    Primitive(
+    Op(
         name="native",
-        function=_not_runnable,
+        kernel=_not_runnable,
         types=lambda *inputs, spec: spec.types,
         has_effect=has_effect,
         is_registered=False,
@@ -209,8 +207,8 @@ class Translation:
                 reason = reason if wide else str(error)
                 if not isinstance(error, MissingKernel):
                     break
-        if isinstance(op, Composite):
-            return traced(op.function, {})
+        if op.decomposition:
+            return traced(lambda *args, **attrs: op.expand(args, attrs), {})
         raise Inexpressible(reason)
 
     def check(self) -> None:

@@ -4,11 +4,9 @@ from graphferry.graph.builder import Builder, current_builder, subgraph
 from graphferry.graph.core import Graph, Node, Source, Value, constant
 from graphferry.graph.op import (
     OPS,
-    Composite,
     Kind,
     NoGradient,
     Op,
-    Primitive,
     composite,
     primitive,
 )
@@ -19,14 +17,12 @@ from graphferry.graph.types import OptionalType, SequenceType, Shape, TensorType
 __all__ = [
     "OPS",
     "Builder",
-    "Composite",
     "Graph",
     "Kind",
     "NoGradient",
     "Node",
     "Op",
     "OptionalType",
-    "Primitive",
     "Program",
     "SequenceType",
     "Shape",

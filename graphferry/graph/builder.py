@@ -34,18 +34,20 @@ class Spending:
 class Builder:
     """Inside `with Builder() as builder:`, calling an op adds a node to `builder`.
 
-    `expands` chooses the composites to replace by their definitions. `folds_weights` lets weights
-    be folded like other constants. `eager` computes every op at once, in place of adding a node.
+    `expands` chooses the ops without a kernel to replace by their decompositions, and `decomposes`
+    those with one. `folds_weights` lets weights be folded like other constants. `eager` computes
+    every op at once, in place of adding a node.
     """
 
     def __init__(
         self,
         *,
         expands: Callable[[Op], bool] = lambda op: False,
+        decomposes: Callable[[Op], bool] = lambda op: False,
         folds_weights: bool = False,
         eager: bool = False,
     ) -> None:
-        self.expands = expands
+        self.expands, self.decomposes = expands, decomposes
         self.folds_weights = folds_weights
         self.eager = eager
         self.source = Source()
@@ -70,9 +72,17 @@ class Builder:
         self._float_errors.__exit__(*exception)
         ACTIVE.reset(self._token)
 
+    def replaces(self, op: Op) -> bool:
+        """Whether calling `op` here gives its decomposition in place of a node."""
+        if op.kernel is None:
+            return self.eager or self.expands(op)
+        return op.decomposition is not None and self.decomposes(op)
+
     def child(self) -> Builder:
         """A builder for a subgraph, which captures the values of this one that it uses."""
-        child = Builder(expands=self.expands, folds_weights=self.folds_weights)
+        child = Builder(
+            expands=self.expands, decomposes=self.decomposes, folds_weights=self.folds_weights
+        )
         child._parent, child._depth, child.source = self, self._depth + 1, self.source
         LIMITS.check("nesting_depth", child._depth, "the nesting of conditionals and loops")
         child.spending, child._tracings = self.spending, self._tracings

@@ -18,7 +18,7 @@ from graphferry.graph.types import TensorType, Type, static_size
 from graphferry.limits import LIMITS
 
 if TYPE_CHECKING:
-    from graphferry.graph.op import Primitive
+    from graphferry.graph.op import Op
 
 SMALL = 1024
 """The most elements for which contents are tracked beside a node that stays in the graph."""
@@ -44,7 +44,7 @@ class Foresight:
 
 def foresee(
     builder: Builder,
-    op: Primitive,
+    op: Op,
     inputs: Sequence[Value],
     attrs: Mapping[str, Any],
     types: Sequence[Type],
@@ -142,7 +142,7 @@ def _constants(results: Sequence[Any], types: Sequence[Type]) -> tuple[Value, ..
 
 
 def _foresee_entries(
-    op: Primitive, inputs: Sequence[Value], attrs: Mapping[str, Any], type: Type
+    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], type: Type
 ) -> Foresight:
     """Carry the known entries of shape vectors through `op`."""
     if op.partial and (entries := op.partial(*inputs)):

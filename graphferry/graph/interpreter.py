@@ -13,7 +13,7 @@ from graphferry.graph.core import Graph, Node, Value
 from graphferry.graph.types import TensorType, Type
 
 if TYPE_CHECKING:
-    from graphferry.graph.op import Primitive
+    from graphferry.graph.op import Op
 
 
 class Runner:
@@ -52,7 +52,7 @@ def run_node(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     """The outputs of one node. A composite is run by calling its definition on the arrays."""
     op: Any = node.op
     try:
-        if hasattr(op, "kernel"):
+        if op.kernel:
             types = [output.type for output in node.outputs]
             return call_kernel(op, inputs, node.attrs, types, node.returns_tuple)
         return compute(op, inputs, node.attrs, [value.type for value in node.inputs])
@@ -77,7 +77,7 @@ def compute(
 
 
 def call_kernel(
-    op: Primitive,
+    op: Op,
     inputs: Sequence[Any],
     attrs: Mapping[str, Any],
     types: Sequence[Type],

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -28,9 +28,10 @@ from graphferry.graph.dtypes import (
 from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.types import format_shape, type_of
 
-__all__ = ["OPS", "Composite", "Kind", "NoGradient", "Op", "Primitive", "composite", "primitive"]
+__all__ = ["OPS", "Kind", "NoGradient", "Op", "composite", "primitive"]
 
 Attrs = Mapping[str, Any]
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Kind(enum.Enum):
@@ -58,12 +59,21 @@ class NoGradient:
 class Op:
     """An operation. Call it on arrays to compute, or on values to add a node.
 
-    In `function`'s signature, the inputs are those before `/`, or `*args`; the rest are attributes.
-    An attribute may be given as a value: if that is not constant, it is read at run time.
+    It has a kernel, a decomposition or both. A back end that lacks the op gets the decomposition.
+
+    In the signature of either, the inputs are those before `/`, or `*args`; the rest are
+    attributes. An attribute may be given as a value: if that is not constant, it is read at run time.
     """
 
     name: str
-    function: Callable[..., Any]
+    kernel: Any = None
+    """Computes it on NumPy arrays: a pure function, exact about the dtype that it returns."""
+    decomposition: Callable[..., Any] | None = None
+    """Computes it with other ops, which supply any type rule, gradient or export that it lacks."""
+    function: Any = None
+    """The one of those two that it was declared by, which gives its signature and its docstring."""
+    types: Any = None
+    """`types(*inputs, **attrs)` gives the output's type, or a tuple of types."""
     same: Sequence[int] | Literal["all"] = ()
     """Inputs that must share a dtype. Python numbers among them take that dtype."""
     grad: Callable[..., Any] | NoGradient | None = None
@@ -83,8 +93,29 @@ class Op:
     """Whether its results never share memory with anything, so that a caller needs no copy."""
     is_registered: bool = True
     """False for an op that exists only inside a pass or an exporter, and is never saved."""
+    elementwise: bool = False
+    """Its inputs broadcast, and each output element depends on the matching input elements."""
+    moves: Sequence[int] | Literal["all"] = ()
+    """Inputs whose elements it only copies, which lets partly known shapes pass through it."""
+    partial: Callable[..., Any] | None = None
+    """`partial(*inputs)` gives the entries of the output, with `None` for each unknown one."""
+    ufunc: np.ufunc | None = None
+    """The NumPy function that the kernel amounts to, if any. A plan calls it with `out`."""
+    widens: bool = False
+    """Floats narrower than float32 are computed in float32, and rounded once."""
+    has_effect: bool = False
+    is_random: bool = False
+    rebuild: Callable[..., Any] | None = None
+    """`rebuild(inline, *inputs, **attrs)` makes the node again, if a plain call would not do."""
 
     def __post_init__(self) -> None:
+        self.function = self.function or self.kernel or self.decomposition
+        if self.types is None:
+            if self.decomposition is None:
+                raise GraphFerryError(f"{self.name} needs `types`, since it has no decomposition")
+            self.types = self._decomposed_types
+        if self.kernel and self.widens:
+            self.kernel = _widened(self.kernel, lambda x, dtype: x.astype(dtype))
         if self.is_registered and OPS.setdefault(self.name, self) is not self:
             raise GraphFerryError(f"an op named {self.name!r} already exists")
         # So that `help` and editors show the op as it was declared.
@@ -148,7 +179,59 @@ class Op:
         return self.apply(current_builder(), inputs, attrs)
 
     def apply(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        raise NotImplementedError
+        """Add a node, or what replaces it, for inputs and attributes that have been checked."""
+        if builder.replaces(self):
+            return self.expand(inputs, attrs)
+        if self.kernel is None:
+            return self._apply_decomposition(builder, inputs, attrs)
+        inferred = self.types(*inputs, **attrs)
+        returns_tuple = isinstance(inferred, tuple)
+        types = inferred if returns_tuple else (inferred,)
+        foresight = folding.foresee(builder, self, inputs, attrs, types, returns_tuple)
+        outputs = foresight.constants
+        if outputs is None:
+            node = builder.add(self, inputs, attrs, types)
+            _describe(node, returns_tuple, [n for graph in node.subgraphs for n in graph.nodes])
+            node.has_effect |= self.has_effect
+            node.is_random |= self.is_random
+            foresight.annotate(outputs := node.outputs)
+        return outputs if returns_tuple else outputs[0]
+
+    def define_decomposition(self, function: F) -> F:
+        """A decorator that gives a declared op its decomposition."""
+        if self.decomposition is not None:
+            raise GraphFerryError(f"{self.name} already has a decomposition")
+        owner = f"your decomposition of {self.name!r}"
+        self.decomposition = function if is_builtin(function) else as_extension(function, owner)
+        return function
+
+    def expand(self, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        """The result of its decomposition, in the graph being built."""
+        assert self.decomposition is not None
+        function = _widened(self.decomposition, OPS["cast"]) if self.widens else self.decomposition
+        return function(*inputs, **attrs)
+
+    def _apply_decomposition(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        """Add one node, whose types and known contents come from tracing the decomposition."""
+        with builder.child() as scratch:
+            scratch.expands = lambda op: True
+            result = self.expand(inputs, attrs)
+        returns_tuple = isinstance(result, tuple)
+        traced = result if returns_tuple else (result,)
+        effects = any(node.has_effect for node in scratch.nodes)
+        if not effects and all(value.is_constant or value in inputs for value in traced):
+            return result
+        node = builder.add(self, inputs, attrs, [value.type for value in traced])
+        _describe(node, returns_tuple, scratch.nodes)
+        for output, value in zip(node.outputs, traced, strict=True):
+            output.known, output.partial = value.known, value.partial
+        return node.outputs if returns_tuple else node.outputs[0]
+
+    def _decomposed_types(self, *inputs: Value, **attrs: Any) -> Any:
+        with Builder(expands=lambda op: True) as scratch:
+            args = [x if x.is_constant else scratch.input(x.type) for x in inputs]
+            result = self.expand(args, attrs)
+        return tuple(y.type for y in result) if isinstance(result, tuple) else result.type
 
     def _values(self, args: Sequence[Any]) -> list[Value]:
         shared = range(len(args)) if self.same == "all" else self.same
@@ -199,79 +282,14 @@ class Op:
             )
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class Primitive(Op):
-    """An op whose `function` is a NumPy kernel: pure, and exact about the dtype that it returns."""
-
-    types: Callable[..., Any]
-    """`types(*inputs, **attrs)` gives the output's type, or a tuple of types."""
-    elementwise: bool = False
-    """Its inputs broadcast, and each output element depends on the matching input elements."""
-    moves: Sequence[int] | Literal["all"] = ()
-    """Inputs whose elements it only copies, which lets partly known shapes pass through it."""
-    partial: Callable[..., Any] | None = None
-    """`partial(*inputs)` gives the entries of the output, with `None` for each unknown one."""
-    ufunc: np.ufunc | None = None
-    """The NumPy function that the kernel amounts to, if any. A plan calls it with `out`."""
-    widens: bool = False
-    """Floats narrower than float32 are computed in float32, and rounded once."""
-    has_effect: bool = False
-    is_random: bool = False
-    rebuild: Callable[..., Any] | None = None
-    """`rebuild(inline, *inputs, **attrs)` makes the node again, if a plain call would not do."""
-
-    @cached_property
-    def kernel(self) -> Callable[..., Any]:
-        return _widened(self.function) if self.widens else self.function
-
-    def apply(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        inferred = self.types(*inputs, **attrs)
-        returns_tuple = isinstance(inferred, tuple)
-        types = inferred if returns_tuple else (inferred,)
-        foresight = folding.foresee(builder, self, inputs, attrs, types, returns_tuple)
-        outputs = foresight.constants
-        if outputs is None:
-            node = builder.add(self, inputs, attrs, types)
-            _describe(node, returns_tuple, [n for graph in node.subgraphs for n in graph.nodes])
-            node.has_effect |= self.has_effect
-            node.is_random |= self.is_random
-            foresight.annotate(outputs := node.outputs)
-        return outputs if returns_tuple else outputs[0]
+def primitive(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op by its NumPy kernel. The keywords are the fields of `Op`."""
+    return lambda kernel: Op(name=name, kernel=kernel, **declaration)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class Composite(Op):
-    """An op whose `function` calls other ops, and inherits their types, gradients and exports."""
-
-    def expand(self, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        return self.function(*inputs, **attrs)
-
-    def apply(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
-        if builder.eager or builder.expands(self):
-            return self.expand(inputs, attrs)
-        with builder.child() as scratch:
-            scratch.expands = lambda op: True
-            result = self.expand(inputs, attrs)
-        returns_tuple = isinstance(result, tuple)
-        traced = result if returns_tuple else (result,)
-        effects = any(node.has_effect for node in scratch.nodes)
-        if not effects and all(value.is_constant or value in inputs for value in traced):
-            return result
-        node = builder.add(self, inputs, attrs, [value.type for value in traced])
-        _describe(node, returns_tuple, scratch.nodes)
-        for output, value in zip(node.outputs, traced, strict=True):
-            output.known, output.partial = value.known, value.partial
-        return node.outputs if returns_tuple else node.outputs[0]
-
-
-def primitive(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Primitive]:
-    """Declare the decorated NumPy kernel as an op. The keywords are the fields of `Primitive`."""
-    return lambda kernel: Primitive(name=name, function=kernel, **declaration)
-
-
-def composite(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Composite]:
-    """Declare the decorated function of ops as an op. The keywords are the fields of `Op`."""
-    return lambda function: Composite(name=name, function=function, **declaration)
+def composite(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare an op by its decomposition into other ops. The keywords are the fields of `Op`."""
+    return lambda function: Op(name=name, function=function, decomposition=function, **declaration)
 
 
 def as_value(data: Any, dtype: Any = None) -> Value:
@@ -328,16 +346,18 @@ def _owned(result: Any, is_new: bool) -> Any:
     return result.copy() if isinstance(result, np.ndarray) else result
 
 
-def _widened(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*inputs: Array, **attrs: Any) -> Any:
+def _widened(function: Callable[..., Any], cast: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, of arrays or of values, with narrow floats computed in float32."""
+
+    def run(*inputs: Any, **attrs: Any) -> Any:
         dtype = inputs[0].dtype
         if not is_narrow_float(dtype):
-            return kernel(*inputs, **attrs)
+            return function(*inputs, **attrs)
 
-        def narrow(y: Array) -> Array:
-            return y.astype(dtype) if y.dtype == FLOAT32 else y
+        def narrow(y: Any) -> Any:
+            return cast(y, dtype) if y.dtype == FLOAT32 else y
 
-        result = kernel(*(x.astype(FLOAT32) if x.dtype == dtype else x for x in inputs), **attrs)
+        result = function(*(cast(x, FLOAT32) if x.dtype == dtype else x for x in inputs), **attrs)
         return tuple(map(narrow, result)) if isinstance(result, tuple) else narrow(result)
 
     return run

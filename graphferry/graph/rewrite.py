@@ -8,7 +8,6 @@ from typing import Any
 
 from graphferry.graph.builder import Builder, current_builder
 from graphferry.graph.core import Graph, Node, Value
-from graphferry.graph.op import Primitive
 from graphferry.graph.types import Type
 
 Rule = Callable[[Node, list[Value]], Value | Sequence[Value] | None]
@@ -56,7 +55,7 @@ def remake(
     """The outputs of `node` on new `inputs`. `rule` and `swap` apply within its subgraphs."""
     if _would_repeat(node, inputs):
         return current_builder().copy(node, inputs).outputs
-    rebuild = getattr(node.op, "rebuild", None)
+    rebuild = node.op.rebuild
     make = partial(rebuild, partial(inline, rule=rule, swap=swap)) if rebuild else node.op
     result = make(*inputs, **node.attrs)
     return (result,) if isinstance(result, Value) else result
@@ -65,7 +64,7 @@ def remake(
 def _would_repeat(node: Node, inputs: Sequence[Value]) -> bool:
     """Whether inference would find nothing new. It is most of the cost of a pass."""
     op, is_computed = node.op, False
-    if not isinstance(op, Primitive) or op.simplify or op.rebuild:
+    if op.kernel is None or op.simplify or op.rebuild or current_builder().replaces(op):
         return False
     for old, new in zip(node.inputs, inputs, strict=True):
         if old is not new or not old.is_constant:

@@ -10,7 +10,7 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
-from graphferry.graph import Composite, Kind, Op, Value, composite
+from graphferry.graph import Kind, Op, Value, composite
 from graphferry.graph.dtypes import BOOL, INT64, dtype_name, finite_range, is_float
 from graphferry.ops.rules import Axes, bools, floats, ints, require, sample
 from graphferry.ops.slices import first_place, places, slice_axes
@@ -144,7 +144,7 @@ def match_condition_transform(
 Summary = Callable[[Value, Axes, bool], Value]
 
 
-def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Composite]:
+def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Op]:
     """Declare `summary(mask, axes, keepdims)` of the elements that meet a condition."""
 
     def samples() -> list[Any]:
@@ -154,7 +154,7 @@ def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Compo
             sample(floats(2, 0), condition="nan"),
         ]
 
-    def declare(summary: Summary) -> Composite:
+    def declare(summary: Summary) -> Op:
         def function(
             x: Value,
             /,
@@ -199,7 +199,7 @@ def bool_not(x: Value, /) -> Value:
     return ~x
 
 
-def _pairwise(name: str, number: int) -> Callable[[Callable[..., Value]], Composite]:
+def _pairwise(name: str, number: int) -> Callable[[Callable[..., Value]], Op]:
     def samples() -> list[Any]:
         return [sample(ints(2, 3, low=0, high=2), ints(3, low=0)), sample(bools(2, 1), bools(3))]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphferry import ops
-from graphferry.graph import Composite, Kind, Value, composite
+from graphferry.graph import Kind, Op, Value, composite
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.ops.rules import Axes, floats, ints, require, sample
 from graphferry.ops.slices import as_real, float_result, slice_axes
@@ -24,10 +24,10 @@ def _samples() -> list[Any]:
 
 def _distance(
     name: str, number: int, prepare: Callable[[Value], Value] = as_real
-) -> Callable[[Measure], Composite]:
+) -> Callable[[Measure], Op]:
     """Declare `measure(x, y, axes, keepdims)`, which sees prepared operands of one shape."""
 
-    def declare(measure: Measure) -> Composite:
+    def declare(measure: Measure) -> Op:
         def function(x: Value, y: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
             a = ops.broadcast_to(prepare(x), ops.shape_of(y))
             b = ops.broadcast_to(prepare(y), ops.shape_of(x))

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
-from graphferry.graph import Kind, NoGradient, Primitive, TensorType, Value, composite, primitive
+from graphferry.graph import Kind, NoGradient, Op, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -36,7 +36,7 @@ def unary(
     within: tuple[float, float] = (-2.0, 2.0),
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
-) -> Primitive:
+) -> Op:
     """Declare an op of one input, of the dtype `kinds`. Samples are drawn from `within`."""
 
     def types(x: Value) -> TensorType:
@@ -46,9 +46,9 @@ def unary(
     def run(x: Array, /) -> Any:
         return _narrowed(kernel(x), result(x.dtype))
 
-    return Primitive(
+    return Op(
         name=name,
-        function=run,
+        kernel=run,
         types=types,
         grad=grad,
         samples=lambda: [sample(x) for x in _operands(kinds, (2, 3), within, seed=0)],
@@ -68,7 +68,7 @@ def binary(
     within: tuple[float, float] = (-2.0, 2.0),
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
-) -> Primitive:
+) -> Op:
     """Like `unary`, for two inputs of one dtype."""
 
     def types(a: Value, b: Value) -> TensorType:
@@ -82,9 +82,9 @@ def binary(
         left, right = _operands(kinds, (2, 1, 3), within, 0), _operands(kinds, (4, 1), within, 1)
         return [sample(a, b) for a, b in zip(left, right, strict=True)]
 
-    return Primitive(
+    return Op(
         name=name,
-        function=run,
+        kernel=run,
         types=types,
         grad=grad,
         samples=samples,
@@ -197,23 +197,23 @@ is_nan = unary(
 
 neg = unary("neg", np.negative, lambda g, y, x: -g, "ifc")
 abs = unary("abs", np.abs, lambda g, y, x: g * sign(x), "ifc", result=real_dtype)
-sign: Primitive = unary("sign", np.sign, _flat, "ifc")
+sign: Op = unary("sign", np.sign, _flat, "ifc")
 floor = unary("floor", np.floor, _flat, "f")
 ceil = unary("ceil", np.ceil, _flat, "f")
-rint: Primitive = unary("rint", np.rint, _flat, "f")
+rint: Op = unary("rint", np.rint, _flat, "f")
 sqrt = unary("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, within=_POSITIVE)
-exp: Primitive = unary("exp", np.exp, lambda g, y, x: g * y)
+exp: Op = unary("exp", np.exp, lambda g, y, x: g * y)
 expm1 = unary("expm1", np.expm1, lambda g, y, x: g * (y + 1))
 log = unary("log", np.log, lambda g, y, x: g / x, within=_POSITIVE)
 log1p = unary("log1p", np.log1p, lambda g, y, x: g / (1 + x), within=_POSITIVE)
 sin = unary("sin", np.sin, lambda g, y, x: g * cos(x))
-cos: Primitive = unary("cos", np.cos, lambda g, y, x: -g * sin(x))
+cos: Op = unary("cos", np.cos, lambda g, y, x: -g * sin(x))
 tan = unary("tan", np.tan, lambda g, y, x: g * (1 + y * y), within=_UNIT)
 asin = unary("asin", np.arcsin, lambda g, y, x: g / sqrt(1 - x * x), within=_UNIT)
 acos = unary("acos", np.arccos, lambda g, y, x: -g / sqrt(1 - x * x), within=_UNIT)
 atan = unary("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
 sinh = unary("sinh", np.sinh, lambda g, y, x: g * cosh(x))
-cosh: Primitive = unary("cosh", np.cosh, lambda g, y, x: g * sinh(x))
+cosh: Op = unary("cosh", np.cosh, lambda g, y, x: g * sinh(x))
 tanh = unary("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
 asinh = unary("asinh", np.arcsinh, lambda g, y, x: g / sqrt(x * x + 1))
 acosh = unary("acosh", np.arccosh, lambda g, y, x: g / sqrt(x * x - 1), within=(1.5, 3.0))

@@ -13,7 +13,7 @@ from graphferry.graph import (
     OPS,
     Kind,
     NoGradient,
-    Primitive,
+    Op,
     TensorType,
     Value,
     composite,
@@ -65,7 +65,7 @@ def _reduction(
     grad: Callable[..., Value] | NoGradient,
     kinds: str,
     **declaration: Any,
-) -> Primitive:
+) -> Op:
     """`reduce` keeps dimensions, and `grad(g, y, x, axes)` sees them kept."""
 
     def kernel(x: Array, /, axes: Axes = None, keepdims: bool = False) -> Array:
@@ -99,9 +99,9 @@ def _reduction(
             *([sample(ints(2, 3), axes=0)] if "i" in kinds else []),
         ]
 
-    return Primitive(
+    return Op(
         name=name,
-        function=kernel,
+        kernel=kernel,
         types=types,
         grad=kept_grad if callable(grad) else grad,
         simplify=simplify,
@@ -205,14 +205,14 @@ def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value
     return ops.cast(total / ops.cast(count, wide), x.dtype)
 
 
-def _arg_reduction(name: str, find: Callable[..., Array]) -> Primitive:
+def _arg_reduction(name: str, find: Callable[..., Array]) -> Op:
     def kernel(x: Array, /, axis: int | None = 0, keepdims: bool = False) -> Array:
         """The index of the first extreme along `axis`; a NaN counts as the extreme."""
         return np.asarray(find(x, axis, keepdims=keepdims), INT64)
 
-    return Primitive(
+    return Op(
         name=name,
-        function=kernel,
+        kernel=kernel,
         types=lambda x, axis, keepdims: reduced_type(x, axis, keepdims, INT64),
         grad=DISCRETE,
         samples=lambda: [sample(floats(2, 3), axis=-1), sample(ints(4), keepdims=True)],
@@ -233,9 +233,7 @@ def _accumulate(
     return np.moveaxis(combine.accumulate(x, 0, x.dtype)[:: -1 if reverse else 1], 0, axis)
 
 
-def _running(
-    name: str, combine: np.ufunc, identity: float, grad: Callable[..., Value]
-) -> Primitive:
+def _running(name: str, combine: np.ufunc, identity: float, grad: Callable[..., Value]) -> Op:
     def kernel(x: Array, /, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Array:
         """The running total along `axis`. With `exclusive`, an element is left out of its own."""
         return _accumulate(combine, identity, x, axis, exclusive, reverse)
@@ -244,9 +242,9 @@ def _running(
         require(x, "f" if combine is np.logaddexp else "bifc")
         return x.tensor
 
-    return Primitive(
+    return Op(
         name=name,
-        function=kernel,
+        kernel=kernel,
         types=types,
         grad=grad,
         samples=lambda: [

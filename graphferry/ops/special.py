@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import NoGradient, Primitive, TensorType, Value, composite, primitive
+from graphferry.graph import NoGradient, Op, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import Array
 from graphferry.graph.types import broadcast_shapes
 from graphferry.ops.elementwise import binary, unary
@@ -81,17 +81,15 @@ erfinv = unary(
     within=(-0.9, 0.9),
 )
 lgamma = unary("lgamma", _lgamma, lambda g, y, x: g * digamma(x), "f", within=_POSITIVE)
-digamma: Primitive = unary(
-    "digamma", _digamma, lambda g, y, x: g * polygamma(1, x), "f", within=_POSITIVE
-)
-polygamma: Primitive = binary(
+digamma: Op = unary("digamma", _digamma, lambda g, y, x: g * polygamma(1, x), "f", within=_POSITIVE)
+polygamma: Op = binary(
     "polygamma",
     _polygamma,
     lambda g, y, n, x: (NoGradient("its order is a whole number"), g * polygamma(n + 1, x)),
     "f",
 )
 polygamma.samples = lambda: [sample(np.arange(3.0), floats(2, 3, low=0.5))]
-zeta: Primitive = binary(
+zeta: Op = binary(
     "zeta",
     _zeta,
     lambda g, y, x, q: (_NO_CLOSED_FORM, -g * x * zeta(x + 1, q)),

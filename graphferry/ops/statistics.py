@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphferry import ops
-from graphferry.graph import Composite, Kind, Op, Value, composite
+from graphferry.graph import Kind, Op, Value, composite
 from graphferry.graph.dtypes import BOOL, INT64
 from graphferry.ops.rules import Axes, bools, floats, ints, require, sample
 from graphferry.ops.slices import as_real, first_place, float_result, places, slice_axes
@@ -16,7 +16,7 @@ Reduce = Callable[[Value, Axes, bool], Value]
 
 def _reduction(
     name: str, kind: Kind, number: int, *, low: float = -2.0, **declaration: Any
-) -> Callable[[Reduce], Composite]:
+) -> Callable[[Reduce], Op]:
     """Declare `reduce(x, axes, keepdims)`, which sees floats if `kind` is REDUCE_FLOAT."""
 
     def samples() -> list[Any]:
@@ -26,7 +26,7 @@ def _reduction(
             sample(ints(2, 3, low=0, high=2) if low > 0 else ints(2, 3)),
         ]
 
-    def declare(reduce: Reduce) -> Composite:
+    def declare(reduce: Reduce) -> Op:
         def function(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
             require(x, "if")
             if kind is not Kind.REDUCE_FLOAT:

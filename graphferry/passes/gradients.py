@@ -33,7 +33,7 @@ def differentiate(graph: Graph, of: Value, wrt: Sequence[Value], also: Sequence[
 
 
 def _builder() -> Builder:
-    return Builder(expands=lambda op: op.grad is None)
+    return Builder(expands=lambda op: op.grad is None, decomposes=lambda op: op.grad is None)
 
 
 def _expanded(graph: Graph, of: Value, wrt: Collection[Value], also: Sequence[Value]) -> Graph:

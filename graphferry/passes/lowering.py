@@ -12,11 +12,23 @@ from graphferry.passes.transposes import sink_transposes
 
 
 def lower(
-    graph: Graph, keep: Collection[Op] = (), input_types: Sequence[Type] | None = None
+    graph: Graph,
+    keep: Collection[Op] = (),
+    input_types: Sequence[Type] | None = None,
+    *,
+    has_kernels: bool = True,
 ) -> Graph:
-    """`graph` with no composites but those in `keep`, and with its weights folded."""
+    """`graph` in the ops that a back end has, with its weights folded.
+
+    The back end has those in `keep`, and, if it is the NumPy core, every op with a kernel. Any
+    other op is replaced by its decomposition. One that has none stays.
+    """
     return rewrite(
-        graph, expands=lambda op: op not in keep, folds_weights=True, input_types=input_types
+        graph,
+        expands=lambda op: op not in keep,
+        decomposes=lambda op: not has_kernels and op not in keep,
+        folds_weights=True,
+        input_types=input_types,
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Builder, Composite, Graph, Node, Value
+from graphferry.graph import Builder, Graph, Node, Value
 from graphferry.graph.dtypes import Array, is_complex, is_float
 from graphferry.graph.types import tensor_type
 
@@ -69,7 +69,7 @@ class Rounding:
                 self._link_control_flow(node, inputs)
             elif not inputs or node.op in _IGNORING_LAST_BITS or node in harmless:
                 continue
-            elif isinstance(node.op, Composite):
+            elif node.op.kernel is None:
                 self._link_definition(node)
             elif _is_discontinuous(node):
                 self._pending += inputs
@@ -101,7 +101,6 @@ class Rounding:
                 self._sources[x].append(node)
 
     def _link_definition(self, node: Node) -> None:
-        assert isinstance(node.op, Composite)
         with Builder(expands=lambda op: True, folds_weights=True) as builder:
             args = [x if x.is_constant else builder.input(x.type) for x in node.inputs]
             for inner, outer in zip(args, node.inputs, strict=True):

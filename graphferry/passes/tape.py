@@ -13,7 +13,6 @@ from graphferry.graph import (
     NoGradient,
     Op,
     OptionalType,
-    Primitive,
     TensorType,
     Value,
     current_builder,
@@ -106,7 +105,7 @@ def _apply_rule(node: Node, copy: Node, gradients: Gradients) -> None:
     ends = (g, copy.outputs) if node.returns_tuple else (g[0], copy.outputs[0])
     result = rule(*ends, *copy.inputs, **node.attrs)
     results = result if isinstance(result, tuple | list) else [result]
-    broadcasts = isinstance(node.op, Primitive) and node.op.elementwise
+    broadcasts = node.op.elementwise
     for old, x, gradient in zip(node.inputs, copy.inputs, results, strict=True):
         if gradient is None or old not in gradients.tape.active:
             continue

@@ -10,11 +10,9 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import (
-    Composite,
     Graph,
     Node,
     Op,
-    Primitive,
     TensorType,
     Value,
     current_builder,
@@ -128,9 +126,8 @@ def _inverse(perm: Perm) -> list[int]:
 
 def _is_elementwise(node: Node) -> bool:
     """A composite counts if its definition holds only elementwise ops and scalars."""
-    if isinstance(node.op, Primitive):
+    if node.op.kernel:
         return node.op.elementwise
-    assert isinstance(node.op, Composite)
     with current_builder().child() as scratch:
         scratch.expands = lambda op: True
         # With sizes and ranks hidden, any use of them leaves a node or raises.

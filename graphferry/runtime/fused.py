@@ -6,17 +6,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from graphferry.graph import Primitive, TensorType, Value
+from graphferry.graph import Op, TensorType, Value
 from graphferry.graph.types import broadcast_shapes
 
 
-def _fused(
-    name: str, types: Callable[..., TensorType]
-) -> Callable[[Callable[..., Any]], Primitive]:
+def _fused(name: str, types: Callable[..., TensorType]) -> Callable[[Callable[..., Any]], Op]:
     """The decorated function gives the signature. The steps come from an emitter, not a kernel."""
-    return lambda signature: Primitive(
-        name=name, function=signature, types=types, is_registered=False
-    )
+    return lambda signature: Op(name=name, kernel=signature, types=types, is_registered=False)
 
 
 def _like_first(x: Value, *others: Value, **attrs: Any) -> TensorType:

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 from graphferry import ops
-from graphferry.graph import OPS, Primitive
+from graphferry.graph import OPS
 from graphferry.graph.dtypes import as_array, as_text
 from tests.arrays import assert_close, awkward, floats, ints
 from tests.exporter import refusals
@@ -82,11 +82,7 @@ def test_an_output_that_onnxruntime_cannot_pass_is_refused(dtype, tmp_path):
 
 def _takes_floats(op, count):
     inputs = op.samples()[0].inputs
-    is_plain = (
-        isinstance(op, Primitive)
-        and op.elementwise
-        and op not in (ops.cast, ops.complex_from_parts)
-    )
+    is_plain = op.kernel and op.elementwise and op not in (ops.cast, ops.complex_from_parts)
     return is_plain and len(inputs) == count and inputs[0].dtype.kind == "f"
 
 

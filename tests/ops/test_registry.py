@@ -8,7 +8,7 @@ import pytest
 
 import graphferry as gf
 from graphferry import ops
-from graphferry.graph import OPS, Builder, Graph, NoGradient, Primitive, Program, TensorType, inline
+from graphferry.graph import OPS, Builder, Graph, NoGradient, Program, TensorType, inline
 from graphferry.graph.dtypes import as_array, is_complex, is_float
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
@@ -20,7 +20,7 @@ from graphferry.passes.control_gradients import RECORDERS
 from tests.refusals import NEEDS_RANK, refused
 
 OURS = [op for op in OPS.values() if op.function.__module__.startswith("graphferry.")]
-PRIMITIVES = [op for op in OURS if isinstance(op, Primitive)]
+PRIMITIVES = [op for op in OURS if op.kernel]
 SAMPLED = [op for op in OURS if op.samples]
 WITH_RULES = [op for op in SAMPLED if not isinstance(op.grad, NoGradient)]
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import graphferry as gf
 from graphferry import ops
-from graphferry.graph import OPS, NoGradient, Primitive
+from graphferry.graph import OPS, NoGradient, Op
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.runtime import executor
@@ -95,9 +95,9 @@ def test_threads_caps_blas_only_while_the_model_runs():
         libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
         return np.array(min(library["num_threads"] for library in libraries))
 
-    probe = Primitive(
+    probe = Op(
         name="probe",
-        function=lambda x, /: blas_threads(x),
+        kernel=lambda x, /: blas_threads(x),
         types=lambda x: gf.TensorType("int64", ()),
         grad=NoGradient("it only looks"),
         is_registered=False,

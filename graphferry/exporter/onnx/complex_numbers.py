@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 from graphferry import ops
 from graphferry.exporter.onnx.target import node as onnx_node
 from graphferry.graph import (
-    Composite,
     Graph,
     Node,
     Op,
-    Primitive,
     TensorType,
     Value,
     inline,
@@ -50,10 +48,10 @@ def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
         return None
     if node.op in _FORMS:
         result = _FORMS[node.op](*args, **node.attrs)
-    elif node.op in _LINEAR or (isinstance(node.op, Primitive) and node.op.moves):
+    elif node.op in _LINEAR or node.op.moves:
         sides = ([x[side] if isinstance(x, Parts) else x for x in args] for side in (0, 1))
         result = Parts(*(node.op(*side, **node.attrs) for side in sides))
-    elif isinstance(op := node.op, Composite):
+    elif (op := node.op).kernel is None:
         expansion, captures = subgraph(lambda: _listed(op.expand(inputs, node.attrs)))
         return inline(expansion, captures, _rule)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
-from graphferry.graph import Graph, Primitive, TensorType, Type, Value, inline, subgraph
+from graphferry.graph import Graph, Op, TensorType, Type, Value, inline, subgraph
 from graphferry.graph.dtypes import BOOL, INT64, zeros
 from graphferry.graph.rewrite import Rule
 from graphferry.ops.control_flow import Inline, loop_inputs
@@ -34,8 +34,8 @@ def _rebuild(inline: Inline, *inputs: Value, body: Graph, carried: int) -> tuple
     return _loop(given, types, lambda *own: inline(body, [*own, *captures]))
 
 
-LOOP = Primitive(
-    name="onnx_loop", function=_not_runnable, types=_types, rebuild=_rebuild, is_registered=False
+LOOP = Op(
+    name="onnx_loop", kernel=_not_runnable, types=_types, rebuild=_rebuild, is_registered=False
 )
 """Its inputs and those of its `body` are as in ONNX, followed by the values that `body` captures."""
 

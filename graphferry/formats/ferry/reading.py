@@ -28,7 +28,6 @@ from graphferry.graph import (
     Graph,
     Node,
     OptionalType,
-    Primitive,
     Program,
     SequenceType,
     Source,
@@ -178,11 +177,11 @@ def _outline(graph: Record, constants: list[Value]) -> Graph:
         op = OPS[record["op"]]
         attrs = {name: _attr(attr) for name, attr in record.get("attrs", {}).items()}
         for name, subgraph in record.get("graphs", {}).items():
-            if getattr(op, "rebuild", None) is None or op is ops.late_bound:
+            if op.rebuild is None or op is ops.late_bound:
                 raise ValueError(f"{op.name} takes no subgraph")
             attrs[name] = _outline(subgraph, constants)
         node = Node(op, tuple(map(find, record["inputs"])), attrs, _source(record))
-        if isinstance(op, Primitive) and op.rebuild and op.is_builtin:
+        if op.rebuild and op.is_builtin:
             # Calling any other op checks its arguments.
             check_call(op.rebuild, [inline, *node.inputs], attrs)
         node.outputs = tuple(Value(_UNINFERRED, ref(node), scope) for _ in range(record["outputs"]))
