@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from graphferry.graph import Graph, Op, Type, rewrite
 from graphferry.passes.affine import fold_affine
 from graphferry.passes.pruning import prune_control_flow
+from graphferry.passes.raising import raise_ops
 from graphferry.passes.sharing import share_duplicates
 from graphferry.passes.transposes import sink_transposes
 
@@ -34,5 +35,5 @@ def lower(
 
 def simplify(graph: Graph, keep: Collection[Op] = ()) -> Graph:
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
-    graph = lower(sink_transposes(prune_control_flow(graph)), keep)
+    graph = lower(sink_transposes(raise_ops(prune_control_flow(graph), keep)), keep)
     return fold_affine(share_duplicates(graph))

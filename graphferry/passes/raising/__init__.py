@@ -1,0 +1,23 @@
+"""Raising: finding the ops that a source spells out, so that a back end can use its own.
+
+The imported graph keeps the source's names and weights. It is raised only on its way to a back
+end, and only to the ops that the back end has, since any other would be expanded again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from graphferry.graph import Graph, Op
+
+Stage = Callable[[Graph, Collection[Op]], Graph]
+"""Given the ops that a back end has. It returns the graph itself if there is nothing to raise."""
+
+_STAGES: tuple[Stage, ...] = ()
+
+
+def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
+    """`graph`, with ops of `keep` for what lowering would hide. Its weights are not yet folded."""
+    for stage in _STAGES:
+        graph = stage(graph, keep)
+    return graph
