@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from graphferry.graph import composite as composite
     from graphferry.graph import primitive as primitive
     from graphferry.limits import LIMITS as LIMITS
+    from graphferry.limits import Limits as Limits
     from graphferry.parity.reports.report import Report as Report
     from graphferry.parity.verification import verify as verify
 
@@ -43,7 +44,7 @@ _HOMES = {
         "composite",
         "primitive",
     ],
-    "limits": ["LIMITS"],
+    "limits": ["LIMITS", "Limits"],
     "parity.reports.report": ["Report"],
     "parity.verification": ["verify"],
 }

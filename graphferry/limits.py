@@ -1,14 +1,21 @@
-"""Bounds on what a model file can make graphferry do. Assign to a field of `LIMITS` to adjust it."""
+"""Bounds on what a model file can make graphferry do.
+
+A caller passes a `Limits` to `load`, and the model keeps it. Readers and kernels have no argument
+for it, so each entry point applies it for the length of its call, in its own thread only.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from graphferry.errors import GraphFerryError
 
 
 class LimitExceeded(GraphFerryError):
-    """A refusal because a field of `LIMITS` would be passed. The message names the field."""
+    """A refusal because a field of `Limits` would be passed. The message names the field."""
 
     keeps_class = True
 
@@ -34,14 +41,27 @@ class Limits:
     loop_iterations: int = 10_000_000
     """Iterations of one run of a loop, together with those of the loops inside it."""
 
-    def check(self, limit: str, amount: int, what: str) -> None:
-        """Refuse `what` if `amount` exceeds the field named `limit`."""
-        if amount > getattr(self, limit):
-            raise LimitExceeded(
-                f"{what} is too large: {amount:,} is over the {limit} limit of "
-                f"{getattr(self, limit):,} "
-                f"(raise it with --limit {limit}=N, or in graphferry.LIMITS)"
-            )
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Hold all that happens in the block to these limits."""
+        token = _APPLIED.set(self)
+        try:
+            yield
+        finally:
+            _APPLIED.reset(token)
 
 
 LIMITS = Limits()
+"""The defaults. A user may assign to their fields; graphferry never does."""
+
+_APPLIED = ContextVar("limits", default=LIMITS)
+current_limits = _APPLIED.get
+
+
+def check_limit(name: str, amount: int, what: str) -> None:
+    """Refuse `what` if `amount` exceeds the current limit called `name`."""
+    if amount > (most := getattr(current_limits(), name)):
+        raise LimitExceeded(
+            f"{what} is too large: {amount:,} is over the {name} limit of {most:,} "
+            f"(raise it with --limit {name}=N, or in graphferry.LIMITS)"
+        )

@@ -36,7 +36,8 @@ def grad(model: Model, of: str | None = None, wrt: str | Sequence[str] | None = 
     target = _checked(of, program.result(of))
     variables = [_checked(name, program.variable(name)) for name in names]
     new_state = program.graph.outputs[len(program.outputs) :]
-    graph = differentiate(program.graph, target, variables, new_state)
+    with model.limits.applied():
+        graph = differentiate(program.graph, target, variables, new_state)
     prefix = "d_"
     while any(prefix + name in model.inputs for name in names):
         prefix = "d" + prefix

@@ -7,8 +7,10 @@ from copy import deepcopy
 from typing import Any
 
 from graphferry.api.model import Model
+from graphferry.errors import GraphFerryError
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import InputSpec, Request
+from graphferry.limits import Limits, current_limits
 
 
 def load(
@@ -22,6 +24,7 @@ def load(
     threads: int | None = None,
     fixed: Mapping[str, Any] | None = None,
     tags: Sequence[str] | None = None,
+    limits: Limits | None = None,
 ) -> Model:
     """Import the model at the path `source`, or in a GraphDef or ModelProto.
 
@@ -29,9 +32,12 @@ def load(
     computes is cut from what computes it. `outputs` defaults to the model's likely outputs. `fixed`
     replaces tensors by constants, and `overrides` supplies mappings by op type or node name.
     `signature` and `tags` choose within a SavedModel. `jit` uses Numba kernels, and `threads` caps
-    the cores that a run uses.
+    the cores that a run uses. `limits` holds for the import and the model, in place of `LIMITS`.
     """
     # A copy, since the caller may go on to change an array, or the file that it maps.
     fixed = deepcopy(dict(fixed or {}))
     request = Request.of(inputs, outputs, signature, overrides, fixed, tags)
-    return Model(open_source(source).translate(request), jit, threads)
+    if not isinstance(limits, Limits | None):
+        raise GraphFerryError(f"limits= takes a graphferry.Limits, got {limits!r:.60}")
+    with (limits or current_limits()).applied():
+        return Model(open_source(source).translate(request), jit, threads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -18,14 +19,21 @@ from graphferry.graph.builder import ACTIVE
 from graphferry.graph.dtypes import Array
 from graphferry.graph.feeds import conform, spelling
 from graphferry.graph.randomness import seeded
+from graphferry.limits import LIMITS, Limits, current_limits
 from graphferry.runtime.executor import Executor
 
 
 class Model:
     """Made by `load`, `trace` or `grad`."""
 
-    def __init__(self, program: Program, jit: bool = False, threads: int | None = None) -> None:
-        self.program = program
+    def __init__(
+        self,
+        program: Program,
+        jit: bool = False,
+        threads: int | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.program, self.limits = program, limits or current_limits()
         self.inputs: dict[str, Type] = {n: v.type for n, v in program.input_values.items()}
         self.outputs: dict[str, Type] = {n: v.type for n, v in program.output_values.items()}
         self.executor = Executor(program, jit, threads)
@@ -43,11 +51,12 @@ class Model:
 
     def with_weights(self, weights: Mapping[str, Any]) -> Model:
         """A new model, with copies of `weights` in place of those of the same names and shapes."""
-        return self.like(with_weights(self.program, weights))
+        with self.limits.applied():
+            return self.like(with_weights(self.program, weights))
 
     def like(self, program: Program) -> Model:
         """A model of `program`, with the settings of this one."""
-        return Model(program, self.executor.jit, self.executor.threads)
+        return Model(program, self.executor.jit, self.executor.threads, self.limits)
 
     def run(
         self, feeds: Mapping[str, Any] | None = None, seed: int | None = None
@@ -74,6 +83,9 @@ class Model:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _results(self, args: list[Any]) -> list[Any]:
+        if self.limits is not current_limits():
+            with self.limits.applied():
+                return self._results(args)
         if not self._state:
             return self.executor(args)
         with self._state_lock:
@@ -94,7 +106,8 @@ class Model:
         """
         from graphferry.exporter.saving import save
 
-        return save(self.program, Path(path), Options(format, opset, channels_first))
+        with self.limits.applied():
+            return save(self.program, Path(path), Options(format, opset, channels_first))
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         """`feeds`, checked and converted, in the order of the inputs and with defaults filled in."""
@@ -134,7 +147,8 @@ class Model:
         """The program, the settings and the current state. Plans are made again where needed."""
         from graphferry.api.pickling import encoded, restored
 
-        settings = self.executor.jit, self.executor.threads
+        limits = None if self.limits is LIMITS else asdict(self.limits)
+        settings = self.executor.jit, self.executor.threads, limits
         return restored, (type(self), *encoded(self.program), *settings), {"_state": self._state}
 
     def __repr__(self) -> str:

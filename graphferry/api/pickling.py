@@ -19,6 +19,7 @@ from graphferry.formats.ferry.reading import FerryFile
 from graphferry.formats.ferry.writing import encode
 from graphferry.graph import OPS, Program
 from graphferry.graph.dtypes import Array
+from graphferry.limits import Limits, current_limits
 
 if TYPE_CHECKING:
     from graphferry.api.model import Model
@@ -39,12 +40,20 @@ def encoded(program: Program) -> tuple[str, list[Array]]:
 
 
 def restored(
-    kind: type[Model], text: str, payloads: Sequence[Any], jit: bool, threads: int | None
+    kind: type[Model],
+    text: str,
+    payloads: Sequence[Any],
+    jit: bool,
+    threads: int | None,
+    limits: dict[str, int] | None = None,
 ) -> Model:
     document = json.loads(text)
     if document["version"] > VERSION:
         raise GraphFerryError("the model was pickled by a newer graphferry; upgrade this one")
-    document = migrated(document, document["version"])
-    pairs = zip(document["tensors"], payloads, strict=True)
-    tensors = [unpacked(record, memoryview(payload)) for record, payload in pairs]
-    return kind(FerryFile(Path("the pickled model"), (document, tensors)).program(), jit, threads)
+    with (Limits(**limits) if limits else current_limits()).applied():
+        document = migrated(document, document["version"])
+        pairs = zip(document["tensors"], payloads, strict=True)
+        tensors = [unpacked(record, memoryview(payload)) for record, payload in pairs]
+        return kind(
+            FerryFile(Path("the pickled model"), (document, tensors)).program(), jit, threads
+        )

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -19,7 +18,6 @@ from distributed.utils import silence_logging_cmgr
 
 from graphferry.batches.work import Compute, Finished, Part, Work
 from graphferry.errors import GraphFerryError, InternalError
-from graphferry.limits import LIMITS
 
 _PARTS_PER_THREAD = 2
 """One that runs, and one that is on its way."""
@@ -33,22 +31,13 @@ class _Installed(distributed.WorkerPlugin):
     def __init__(self, work: Work) -> None:
         # As bytes, so that the scheduler has no need to build the model.
         self._pickled = pickle.dumps(work, protocol=5)
-        self._limits = asdict(LIMITS)
+        # A model that follows the defaults is to follow this machine's, not the worker's.
+        self._limits = work.model.limits
 
     def setup(self, worker: Any) -> None:
-        self._before = _set_limits(self._limits)
-        self.work: Work = pickle.loads(self._pickled)
+        with self._limits.applied():
+            self.work: Work = pickle.loads(self._pickled)
         del self._pickled
-
-    def teardown(self, worker: Any) -> None:
-        _set_limits(self._before)
-
-
-def _set_limits(limits: dict[str, int]) -> dict[str, int]:
-    before = asdict(LIMITS)
-    for name, number in limits.items():
-        setattr(LIMITS, name, number)
-    return before
 
 
 def _on_worker(plugin: str, part: Part) -> Finished | GraphFerryError:

@@ -33,7 +33,7 @@ from graphferry.graph import Graph, Node, TensorType, Value, constant, rewrite
 from graphferry.graph.dtypes import Array
 from graphferry.graph.interpreter import last_uses, run_node
 from graphferry.graph.types import compatible, format_shape
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 from graphferry.ops.control_flow import loop_inputs
 
 TRIAL_ROWS = 3
@@ -156,7 +156,7 @@ def _loop(node: Node, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
         if not goes_on.data.item():
             return state
         iterations += 1
-        LIMITS.check("loop_iterations", iterations, "the number of iterations")
+        check_limit("loop_iterations", iterations, "the number of iterations")
         state = _trace(body, [*state, *used], trial)
     return _steered(node, inputs, goes_on.fact)
 

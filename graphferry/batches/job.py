@@ -70,7 +70,8 @@ def run_batches(
         if isinstance(path, str | os.PathLike) and any(old.samefile(path) for old in existing):
             raise GraphFerryError(f"the results would overwrite the input {path}")
     work = Work(model, opened.whole, batch_size)
-    proofs = _proofs(work, opened)
+    with model.limits.applied():
+        proofs = _proofs(work, opened)
     examples = {shapes: proof.results for shapes, proof in proofs.items()}
     guarded = {shapes: proof.guarded for shapes, proof in proofs.items() if proof.guarded}
     work = replace(work, guarded=guarded)

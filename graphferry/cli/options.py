@@ -6,7 +6,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,17 +106,16 @@ def _note_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None:
     ctx.meta[DEBUG] = given or ctx.meta.get(DEBUG)
 
 
-def _set_limits(ctx: click.Context, _: click.Parameter, texts: Sequence[str]) -> None:
+def _apply_limits(ctx: click.Context, _: click.Parameter, texts: Sequence[str]) -> None:
     names = [field.name for field in fields(LIMITS)]
-    for name, number in _pairs("--limit", texts):
+    given = _pairs("--limit", texts)
+    for name, number in given:
         if name not in names:
             raise GraphFerryError(f"there is no limit {name!r}; choose from {', '.join(names)}")
         if not number.isdecimal():
             raise GraphFerryError(f"--limit {name} takes a whole number, got {number!r}")
-        ctx.find_root().call_on_close(
-            functools.partial(setattr, LIMITS, name, getattr(LIMITS, name))
-        )
-        setattr(LIMITS, name, int(number))
+    limits = replace(LIMITS, **{name: int(number) for name, number in given})
+    ctx.find_root().with_resource(limits.applied())
 
 
 def _input_files(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> InputFiles:
@@ -165,7 +164,7 @@ _MODEL_OPTIONS = [
         multiple=True,
         metavar="NAME=N",
         expose_value=False,
-        callback=_set_limits,
+        callback=_apply_limits,
         help="Change a limit that a message names. Repeatable.",
     ),
     json_option,

@@ -15,7 +15,7 @@ import numpy as np
 from graphferry.errors import BAD_DATA, BUGS, GraphFerryError, at_node
 from graphferry.graph.core import Graph, Node, Source, Value
 from graphferry.graph.types import Type
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 if TYPE_CHECKING:
     from graphferry.graph.op import Op
@@ -84,7 +84,7 @@ class Builder:
             expands=self.expands, decomposes=self.decomposes, folds_weights=self.folds_weights
         )
         child._parent, child._depth, child.source = self, self._depth + 1, self.source
-        LIMITS.check("nesting_depth", child._depth, "the nesting of conditionals and loops")
+        check_limit("nesting_depth", child._depth, "the nesting of conditionals and loops")
         child.spending, child._tracings = self.spending, self._tracings
         child.fixed_weights = self.fixed_weights
         return child
@@ -112,7 +112,7 @@ class Builder:
         if self._tracings is None:
             self._tracings = Counter()
         self._tracings[self.source] += 1
-        LIMITS.check("retracings", self._tracings[self.source], "the work on deeply nested loops")
+        check_limit("retracings", self._tracings[self.source], "the work on deeply nested loops")
 
     @contextmanager
     def at(self, source: Source) -> Iterator[None]:
@@ -165,7 +165,7 @@ class Builder:
         node = Node(op, tuple([self.local(value) for value in inputs]), attrs, self.source)
         node.outputs = tuple([Value(type, ref(node), self._scope) for type in types])
         self.nodes.append(node)
-        LIMITS.check("nodes", len(self.nodes), "the number of nodes")
+        check_limit("nodes", len(self.nodes), "the number of nodes")
         return node
 
     def copy(self, node: Node, inputs: Sequence[Value]) -> Node:
@@ -207,7 +207,7 @@ def count_expansion(size: int) -> None:
     """Call before a short form in a file becomes a constant of `size` bytes."""
     if (builder := ACTIVE.get()) is not None:
         builder.spending.expanded += size
-        LIMITS.check("constant_bytes", builder.spending.expanded, "the sum of expanded constants")
+        check_limit("constant_bytes", builder.spending.expanded, "the sum of expanded constants")
 
 
 def subgraph(

@@ -15,7 +15,7 @@ from graphferry.graph.core import Graph, Value
 from graphferry.graph.dtypes import INT32, INT64, STRING, Array
 from graphferry.graph.interpreter import call_kernel
 from graphferry.graph.types import TensorType, Type, static_size
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit, current_limits
 
 if TYPE_CHECKING:
     from graphferry.graph.op import Op
@@ -96,25 +96,25 @@ def _check_expansion(inputs: Sequence[Value], types: Sequence[Type]) -> None:
         if isinstance(type, TensorType) and (size := static_size(type.shape) or 0) > SMALL:
             given = sum(v.known.size for v in inputs if isinstance(v.type, TensorType))
             if size > given:
-                LIMITS.check("constant_bytes", size * type.dtype.itemsize, f"its result, {type},")
+                check_limit("constant_bytes", size * type.dtype.itemsize, f"its result, {type},")
 
 
 def _affords(builder: Builder, arrays: Sequence[Array], types: Sequence[TensorType]) -> bool:
     """Whether results of `types` fit in what is left for folding; if so, they are charged to it."""
     if all(map(_is_small, types)) and all(array.size <= SMALL for array in arrays):
         return True
-    if any(a.nbytes > LIMITS.folded_bytes and _stored_size(a) < a.size for a in arrays):
+    if any(a.nbytes > current_limits().folded_bytes and _stored_size(a) < a.size for a in arrays):
         return False
     given, cost = sum(map(_stored_size, arrays)), 0
     for type in types:
         size = static_size(type.shape)
         size = given if size is None else size
-        if size > given and size * type.dtype.itemsize > LIMITS.folded_bytes:
+        if size > given and size * type.dtype.itemsize > current_limits().folded_bytes:
             return False
         # Rearranging weights is always worth it, however large the model.
         if size > (max(given, SMALL) if builder.folds_weights else SMALL):
             cost += size * type.dtype.itemsize
-    if builder.spending.folded + cost > LIMITS.folded_total_bytes:
+    if builder.spending.folded + cost > current_limits().folded_total_bytes:
         return False
     builder.spending.folded += cost
     return True
@@ -123,7 +123,7 @@ def _affords(builder: Builder, arrays: Sequence[Array], types: Sequence[TensorTy
 def _has_much_text(arrays: Sequence[Array]) -> bool:
     """Types do not tell the length of a string, which each of a chain of joins can double."""
     strings = (array for array in arrays if array.dtype == STRING)
-    return sum(sum(map(len, array.flat)) for array in strings) > LIMITS.folded_bytes
+    return sum(sum(map(len, array.flat)) for array in strings) > current_limits().folded_bytes
 
 
 def _stored_size(array: Array) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from graphferry.errors import GraphFerryError
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 T = TypeVar("T", bound=Hashable)
 
@@ -63,6 +63,6 @@ def check_calls(main: Sequence[Sequence[T]], body: Callable[[T], Sequence[Sequen
         called = callees(graph := body(function))
         sizes[function] = len(graph) + sum(sizes[callee] for callee in called)
         depths[function] = 1 + max((depths[callee] for callee in called), default=0)
-        LIMITS.check("call_depth", depths[function], "the depth of function calls")
+        check_limit("call_depth", depths[function], "the depth of function calls")
     total = len(main) + sum(sizes[function] for function in callees(main))
-    LIMITS.check("nodes", total, "the number of nodes after inlining functions")
+    check_limit("nodes", total, "the number of nodes after inlining functions")

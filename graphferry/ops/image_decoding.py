@@ -10,7 +10,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.graph import TensorType, Value, primitive
 from graphferry.graph.dtypes import FLOAT32, Array, DType, as_array
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 from graphferry.ops.rules import DISCRETE, require, sample
 
 _UINT8: DType = np.dtype(np.uint8)
@@ -24,7 +24,7 @@ def _unsupported(form: str) -> GraphFerryError:
 
 def _check_size(height: int, width: int, frames: int = 1) -> None:
     # Decoding holds several copies of four channels each.
-    LIMITS.check("constant_bytes", 16 * frames * height * width, "the memory to decode the image")
+    check_limit("constant_bytes", 16 * frames * height * width, "the memory to decode the image")
 
 
 def _jpeg(data: bytes, channels: int, shrink: int, fast_dct: bool, smooth_chroma: bool) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import OPS, NoGradient, Op, TensorType, Value, current_builder, primitive
 from graphferry.graph.interpreter import compute
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 from graphferry.ops.rules import floats, sample
 
 Pairs = Sequence[tuple[str, Any]]
@@ -40,7 +40,7 @@ def _types(*args: Value, op: str, late: Sequence[str], fixed: Pairs) -> tuple[Te
     inputs, attrs = _call(args, late, fixed)
     for name in late:
         shape = [1 if size is None else size for size in attrs[name].shape or ()]
-        LIMITS.check("folded_bytes", 8 * math.prod(shape), f"the attribute {name!r}")
+        check_limit("folded_bytes", 8 * math.prod(shape), f"the attribute {name!r}")
         attrs[name] = np.arange(np.prod(shape)).reshape(shape).astype(attrs[name].dtype)
     try:
         with current_builder().child() as trial:

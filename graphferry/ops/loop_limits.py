@@ -1,4 +1,4 @@
-"""Holding loops to `LIMITS.loop_iterations`, as early as it can be told that they would pass it.
+"""Holding loops to the `loop_iterations` limit, as early as it can be told that they would pass it.
 
 The limit is on an outermost loop together with those inside it, so that nesting cannot multiply it.
 """
@@ -18,7 +18,7 @@ from graphferry.graph import Graph, Node, Value
 from graphferry.graph.dtypes import BOOL, Array, is_integer
 from graphferry.graph.interpreter import run_node
 from graphferry.graph.types import TensorType, static_size
-from graphferry.limits import LIMITS, LimitExceeded
+from graphferry.limits import LimitExceeded, check_limit, current_limits
 
 NEVER_ENDS = "the loop never ends: its condition is always true"
 
@@ -78,7 +78,7 @@ class LoopGuard:
     def count(self, iterations: int) -> None:
         """Account for `iterations` that are about to run, in place of a `step` for each."""
         self._outermost._total += iterations
-        if self._outermost._total > LIMITS.loop_iterations:
+        if self._outermost._total > current_limits().loop_iterations:
             _check(self._outermost._total)
 
     def step(self) -> None:
@@ -111,7 +111,7 @@ def _check(iterations: float) -> None:
             "the loop never ends, whatever the loop_iterations limit: "
             "its condition cannot become false"
         )
-    LIMITS.check("loop_iterations", int(iterations), "the number of iterations")
+    check_limit("loop_iterations", int(iterations), "the number of iterations")
 
 
 def fewest_iterations(inputs: Sequence[Any], condition: Graph, body: Graph) -> float:

@@ -25,7 +25,7 @@ from graphferry.graph.dtypes import (
     is_integer,
 )
 from graphferry.graph.types import broadcast_shapes
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 from graphferry.ops.examples import parse_example as parse_example
 from graphferry.ops.fingerprint import fingerprint64
 from graphferry.ops.reductions import reduced_type
@@ -255,7 +255,7 @@ def _format_parts(format: str) -> tuple[str, int, str]:
     if match is None:
         raise GraphFerryError(f"the format {format!r} is not supported")
     flag, width, precision, conversion = match.groups("")
-    LIMITS.check("folded_bytes", int(width or 0) + int(precision or 0), "the width of a format")
+    check_limit("folded_bytes", int(width or 0) + int(precision or 0), "the width of a format")
     return flag, int(width or 0), conversion
 
 

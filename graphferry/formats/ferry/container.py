@@ -30,7 +30,7 @@ from graphferry.graph.dtypes import (
     is_float,
     is_integer,
 )
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 _VERSION_MEMBER = "graphferry.version"
 _TENSORS_MEMBER = "tensors.bin"
@@ -148,7 +148,7 @@ def _tensors(table: Sequence[Mapping[str, Any]], payloads: memoryview) -> Iterat
             raise ValueError("a tensor overlaps another, or lies outside the file")
         tensor = unpacked(record, payloads[start:end])
         expanded += tensor.nbytes if "stored_shape" in record else 0
-        LIMITS.check("constant_bytes", expanded, "the sum of expanded constants")
+        check_limit("constant_bytes", expanded, "the sum of expanded constants")
         yield tensor
 
 

@@ -41,7 +41,7 @@ from graphferry.graph import (
 from graphferry.graph.feeds import conform
 from graphferry.graph.program import Metadata, UnusedInput
 from graphferry.graph.signatures import check_call, fits
-from graphferry.limits import LIMITS, LimitExceeded
+from graphferry.limits import LimitExceeded, check_limit
 
 Record = Mapping[str, Any]
 
@@ -122,7 +122,7 @@ class FerryFile:
 
     def _take_stock(self, graph: Record, depth: int) -> None:
         """Count the ops, and apply the limits before anything is built."""
-        LIMITS.check("nesting_depth", depth, "the nesting of conditionals and loops")
+        check_limit("nesting_depth", depth, "the nesting of conditionals and loops")
         self._size += natural(checked(graph, records.GRAPH)["inputs"])
         for node in graph["nodes"]:
             self._size += max(natural(checked(node, records.NODE)["outputs"]), 1)
@@ -135,7 +135,7 @@ class FerryFile:
                     self._missing.setdefault(op, []).append(_source(node).name or op)
             for subgraph in node.get("graphs", {}).values():
                 self._take_stock(subgraph, depth + 1)
-        LIMITS.check("nodes", self._size, "the graph")
+        check_limit("nodes", self._size, "the graph")
 
     def _constant(self, record: Record) -> Value:
         data = self._data(checked(record, records.CONSTANT)["data"])
@@ -235,7 +235,7 @@ def _metadata(record: Record) -> Metadata:
 
 
 def _type(record: Record, depth: int = 0) -> Type:
-    LIMITS.check("nesting_depth", depth, "the nesting of a type")
+    check_limit("nesting_depth", depth, "the nesting of a type")
     match record:
         case {"sequence": element}:
             return SequenceType(_type(element, depth + 1))
@@ -250,7 +250,7 @@ def _type(record: Record, depth: int = 0) -> Type:
 
 
 def _attr(record: Any, depth: int = 0) -> Any:
-    LIMITS.check("nesting_depth", depth, "the nesting of an attribute")
+    check_limit("nesting_depth", depth, "the nesting of an attribute")
     match record:
         case list():
             return tuple(_attr(item, depth + 1) for item in record)

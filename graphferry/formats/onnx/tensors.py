@@ -16,7 +16,7 @@ from graphferry.graph import OptionalType, SequenceType, TensorType, Type
 from graphferry.graph.builder import count_expansion
 from graphferry.graph.dtypes import STRING, Array, DType, dtype_name, zeros
 from graphferry.graph.types import format_shape
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 Locate = Callable[[str], Path]
 """Turns the name of a file of external data into its checked path."""
@@ -100,7 +100,7 @@ def external_bytes(proto: Any, locate: Locate) -> bytes:
 def decode_sparse(proto: Any, locate: Locate) -> Array:
     values, indices = decode_tensor(proto.values, locate), decode_tensor(proto.indices, locate)
     size = math.prod(filter(None, proto.dims)) * values.itemsize
-    LIMITS.check("constant_bytes", size, f"the sparse tensor {proto.values.name!r}")
+    check_limit("constant_bytes", size, f"the sparse tensor {proto.values.name!r}")
     count_expansion(size)
     try:
         dense = zeros(tuple(proto.dims), values.dtype)

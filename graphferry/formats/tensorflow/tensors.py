@@ -16,7 +16,7 @@ from graphferry.graph import Shape
 from graphferry.graph.builder import count_expansion
 from graphferry.graph.dtypes import STRING, Array, DType, as_dtype, dtype_name, is_complex, zeros
 from graphferry.graph.types import format_shape
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 _RENAMED = {"float": "float32", "double": "float64", "half": "float16"}
 _REFERENCE_OFFSET = 100
@@ -65,7 +65,7 @@ def sized(proto: Any, dtype: Any, limited: bool = True) -> tuple[int, ...]:
         raise GraphFerryError(f"a stored tensor has the invalid shape {format_shape(shape)}")
     size = math.prod(filter(None, shape)) * dtype.itemsize
     if limited or 0 in shape:
-        LIMITS.check("constant_bytes", size, f"a constant of shape {format_shape(shape)}")
+        check_limit("constant_bytes", size, f"a constant of shape {format_shape(shape)}")
     return shape
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from graphferry.errors import GraphFerryError
 from graphferry.importer.naming import by_name
 from graphferry.importer.ordering import dependency_order
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 
 class FunctionKey(NamedTuple):
@@ -67,8 +67,8 @@ class Body:
     """A GraphProto or a FunctionProto."""
 
     def __init__(self, proto: Any, depth: int = 0) -> None:
-        LIMITS.check("nesting_depth", depth, "the nesting of conditionals and loops")
-        LIMITS.check("nodes", len(proto.node), "the number of nodes")
+        check_limit("nesting_depth", depth, "the nesting of conditionals and loops")
+        check_limit("nodes", len(proto.node), "the number of nodes")
         self.proto = proto
         self.inputs: list[str] = [getattr(item, "name", item) for item in proto.input]
         self.outputs: list[str] = [getattr(item, "name", item) for item in proto.output]

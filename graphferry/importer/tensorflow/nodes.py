@@ -12,7 +12,7 @@ from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import decode_attr, decode_dtype, decode_text
 from graphferry.importer.naming import by_name
 from graphferry.importer.request import unknown_name
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 CONTROL = -1
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
@@ -81,7 +81,7 @@ class SourceNode:
             if not isinstance(count, int) or count < 0:
                 raise GraphFerryError(f"{arg.number_attr} of node {self.name!r} is not a count")
             if count > len(self.proto.input):
-                LIMITS.check("node_outputs", count, f"{arg.number_attr} of node {self.name!r}")
+                check_limit("node_outputs", count, f"{arg.number_attr} of node {self.name!r}")
             return count
         return len(self.attr(arg.type_list_attr)) if arg.type_list_attr else 1
 
@@ -137,7 +137,7 @@ class Body:
             [Edge(arg.name, 0) for arg in function.signature.input_arg] if function else []
         )
         self._argument_names = {edge.node for edge in self.arguments}
-        LIMITS.check("nodes", len(protos), "the number of nodes")
+        check_limit("nodes", len(protos), "the number of nodes")
         self.nodes: dict[str, SourceNode] = {}
         for proto in protos:
             if proto.name in self.nodes or proto.name in self._argument_names:
