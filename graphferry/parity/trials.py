@@ -10,7 +10,7 @@ from typing import Any
 from graphferry import ops
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError
-from graphferry.graph import Builder, Graph, Program
+from graphferry.graph import Builder, Program
 from graphferry.graph.rewrite import inline
 from graphferry.graph.types import type_of
 from graphferry.parity.comparison.noise import RoundingNoise, Samples
@@ -30,6 +30,8 @@ class Trial:
 
     model: Imported
     feeds: Mapping[str, Any]
+    noise: RoundingNoise
+    """That of all the model's steps. The trials of one model share it."""
     origin: str = "the given inputs"
     advice: str = ""
     """What may help if the reference rejects the inputs."""
@@ -38,17 +40,19 @@ class Trial:
 
     @classmethod
     def given(cls, model: Imported, feeds: Mapping[str, Any]) -> Trial:
-        return cls(model, model.conformed(feeds))
+        return cls(model, model.conformed(feeds), _noise_of(model))
 
     @classmethod
     def several(cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int) -> list[Trial]:
         if feeds is not None:
             _check_loops_end(model.program, feeds)
             return [cls.given(model, feeds)]
+        noise = _noise_of(model)
         return [
             cls(
                 model,
                 each.feeds,
+                noise,
                 f"generated inputs (seed {seed}, {each.name} set)",
                 ADVICE,
                 each.name not in _ORDINARY_SETS,
@@ -93,7 +97,7 @@ class Trial:
         """For each output of each step."""
         program = self.model.program
         args = [*Model(program).arguments(self.feeds), *program.state.values()]
-        return RoundingNoise(_unrolled(program, self.model.steps)).samples(args)
+        return self.noise.samples(args)
 
     @property
     def description(self) -> str:
@@ -115,15 +119,16 @@ def _check_loops_end(program: Program, feeds: Mapping[str, Any]) -> None:
                 raise
 
 
-def _unrolled(program: Program, steps: int) -> Graph:
-    """A graph that runs `program` several times on the same inputs, and gives all the outputs."""
-    if steps == 1:
-        return program.graph
+def _noise_of(model: Imported) -> RoundingNoise:
+    """That of a graph which takes the model's steps on the same inputs, and gives all the outputs."""
+    program = model.program
+    if model.steps == 1:
+        return RoundingNoise(program.graph)
     with Builder() as builder:
         args = [builder.input(x.type) for x in program.graph.inputs]
         outputs = []
-        for _ in range(steps):
+        for _ in range(model.steps):
             results = inline(program.graph, args)
             outputs += results[: len(program.outputs)]
             args[len(program.inputs) :] = results[len(program.outputs) :]
-        return builder.finish(outputs)
+        return RoundingNoise(builder.finish(outputs))

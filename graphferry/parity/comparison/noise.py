@@ -30,6 +30,7 @@ from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.graph.rewrite import remake
 from graphferry.passes.lowering import lower
+from graphferry.passes.rounding import is_trained_layer
 
 MOST_RUNS = 32
 _WIDE_RUN = 2
@@ -207,7 +208,14 @@ def _internal(name: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 @_internal("perturb")
-def _perturb(x: Array, /, by: _Perturber, gain: float = 1.0, is_absolute: bool = False) -> Array:
+def _perturb(
+    x: Array,
+    /,
+    by: _Perturber,
+    gain: float = 1.0,
+    is_absolute: bool = False,
+    spares_exact: bool = True,
+) -> Array:
     """`x` with a random relative error, of `gain` times the amplitude of its dtype."""
     by.count_call()
     if by.random is None or not x.size:
@@ -216,7 +224,8 @@ def _perturb(x: Array, /, by: _Perturber, gain: float = 1.0, is_absolute: bool =
     errors: Array = by.factors(x) * amplitude
     if is_complex(x.dtype):
         errors = errors + 1j * amplitude * by.factors(x)
-    return _with_errors(x, errors, by.spares_exact and not is_absolute, 0.25 * is_absolute)
+    spares_exact &= by.spares_exact and not is_absolute
+    return _with_errors(x, errors, spares_exact, 0.25 * is_absolute)
 
 
 @_internal("perturb_terms")
@@ -262,8 +271,8 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
     """`graph`, with a perturbation of each float that an inexact op reads or gives."""
     results: set[Value] = set()
 
-    def perturb(x: Value, gain: float = 1.0, is_absolute: bool = False) -> Value:
-        return _perturb(x, by=by, gain=gain, is_absolute=is_absolute) if _precision(x) else x
+    def perturb(x: Value, gain: float = 1.0, **how: bool) -> Value:
+        return _perturb(x, by=by, gain=gain, **how) if _precision(x) else x
 
     def rule(node: Node, inputs: list[Value]) -> Any:
         op: Any = node.op
@@ -274,10 +283,14 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
         if not any(map(_precision, node.outputs)):
             return None
         gain = _ITERATIVE_GAIN if op in _ITERATIVE else 1.0
-        operands = [x if op.elementwise and x in results else perturb(x, gain) for x in inputs]
+        if is_trained_layer(node):
+            # The data's errors stand for the weights' too, which are far more.
+            operands = [x if x.is_constant else perturb(x, spares_exact=False) for x in inputs]
+        else:
+            operands = [x if op.elementwise and x in results else perturb(x, gain) for x in inputs]
         if op in _SUMS:
             operands[0] = _perturb_terms(operands[0], _growth(node, inputs), by=by)
-        outputs = [perturb(y, gain, op in _ABSOLUTE) for y in remake(node, operands)]
+        outputs = [perturb(y, gain, is_absolute=op in _ABSOLUTE) for y in remake(node, operands)]
         results.update(outputs)
         return outputs
 
