@@ -151,5 +151,9 @@ class Model:
         settings = self.executor.jit, self.executor.threads, limits
         return restored, (type(self), *encoded(self.program), *settings), {"_state": self._state}
 
+    def __str__(self) -> str:
+        """The graph, as text."""
+        return str(self.program)
+
     def __repr__(self) -> str:
         return f"<Model {self.inputs} -> {self.outputs}>"

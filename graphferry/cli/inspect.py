@@ -17,10 +17,14 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.model_options
-def inspect(choice: options.ModelChoice, as_json: bool) -> None:
+@click.option("--graph", is_flag=True, help="Print the imported graph instead, node by node.")
+def inspect(choice: options.ModelChoice, graph: bool, as_json: bool) -> None:
     """Show a model's inputs, outputs and ops, and what to do next."""
     from graphferry.api import inspection
 
+    if graph:
+        text = str(choice.imported().program)
+        return show_json({"graph": text}) if as_json else show(text)
     found = inspection.inspect(choice.path, choice.request())
     survey = found.survey
     op_counts = dict(sorted(survey.op_counts.items(), key=lambda item: (-item[1], item[0])))

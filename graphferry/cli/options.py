@@ -102,8 +102,16 @@ def _value(text: str) -> Any:
         return text
 
 
-def _note_debug(ctx: click.Context, _: click.Parameter, given: bool) -> None:
-    ctx.meta[DEBUG] = given or ctx.meta.get(DEBUG)
+def _note_debug(ctx: click.Context, _: click.Parameter, times: int) -> None:
+    ctx.meta[DEBUG] = times + ctx.meta.get(DEBUG, 0)
+    if times and ctx.meta[DEBUG] > 1:
+        import logging
+
+        log, handler = logging.getLogger("graphferry.passes"), logging.StreamHandler()
+        ctx.find_root().call_on_close(functools.partial(log.removeHandler, handler))
+        ctx.find_root().call_on_close(functools.partial(log.setLevel, log.level))
+        log.addHandler(handler)
+        log.setLevel(logging.DEBUG)
 
 
 def _apply_limits(ctx: click.Context, _: click.Parameter, texts: Sequence[str]) -> None:
@@ -128,7 +136,11 @@ def _input_files(_: click.Context, __: click.Parameter, texts: Sequence[str]) ->
 
 
 debug_option = click.option(
-    "--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks."
+    "--debug",
+    count=True,
+    expose_value=False,
+    callback=_note_debug,
+    help="Show tracebacks. Given twice, also print the graph after each pass.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 seed_option = click.option(

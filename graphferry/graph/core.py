@@ -10,6 +10,7 @@ from weakref import ReferenceType
 
 from graphferry.errors import GraphFerryError
 from graphferry.graph.dtypes import Array, DType, as_array, is_float
+from graphferry.graph.text import format_graph
 from graphferry.graph.types import Dim, Shape, TensorType, Type
 
 if TYPE_CHECKING:
@@ -240,3 +241,6 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
+
+    def __str__(self) -> str:
+        return format_graph(self)

@@ -12,6 +12,7 @@ from graphferry.errors import GraphFerryError, suggestions
 from graphferry.graph.core import Graph, Value
 from graphferry.graph.dtypes import Array, is_float
 from graphferry.graph.feeds import spelling
+from graphferry.graph.text import format_graph
 from graphferry.graph.types import Type
 
 
@@ -77,6 +78,9 @@ class Program:
         """Names that several constants have, as those of two ONNX subgraphs may."""
         counts = Counter(value.name for value in self.graph.constants())
         return {name for name, count in counts.items() if name and count > 1}
+
+    def __str__(self) -> str:
+        return format_graph(self.graph, (*self.inputs, *self.state), self.outputs)
 
     def check_replaceable(self, name: str) -> None:
         """Refuse a constant that cannot be given other contents in all the places that use it."""

@@ -6,10 +6,12 @@ from typing import Any
 
 from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.rewrite import remake
+from graphferry.graph.text import logged
 
 _MOST_COMPARED_BYTES = 256
 
 
+@logged
 def share_duplicates(graph: Graph) -> Graph:
     made: dict[tuple[Any, ...], Any] = {}
 
