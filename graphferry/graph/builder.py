@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import ref
@@ -13,14 +12,12 @@ from weakref import ref
 import numpy as np
 
 from graphferry.errors import BAD_DATA, BUGS, GraphFerryError, at_node
-from graphferry.graph.core import Graph, Node, Source, Value
+from graphferry.graph.core import ACTIVE, Graph, Node, Source, Value
 from graphferry.graph.types import Type
 from graphferry.limits import check_limit
 
 if TYPE_CHECKING:
     from graphferry.graph.op import Op
-
-ACTIVE: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 @dataclass(slots=True)

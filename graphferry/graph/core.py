@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ReferenceType
@@ -14,10 +15,14 @@ from graphferry.graph.text import format_graph
 from graphferry.graph.types import Dim, Shape, TensorType, Type
 
 if TYPE_CHECKING:
+    from graphferry.graph.builder import Builder
     from graphferry.graph.op import Op
 
 OPS: dict[str, Op] = {}
-"""Every op, by name."""
+"""Every op, by name. This package finds here the few that Python's syntax stands for."""
+SYNTAX: dict[str, Callable[..., Value]] = {}
+"""The functions of several ops that it stands for: `subscript`, and `list` for `[n, 3]`."""
+ACTIVE: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 class Source(NamedTuple):
@@ -117,8 +122,6 @@ class Value:
 
         The weights that they come from can then no longer be replaced.
         """
-        from graphferry.graph.builder import ACTIVE
-
         if self.known is not None and (builder := ACTIVE.get()) is not None:
             builder.fix_weights_of(self)
         return self.known
@@ -154,9 +157,7 @@ class Value:
         return (self[position] for position in range(self.dims[0]))
 
     def __getitem__(self, key: Any) -> Value:
-        from graphferry.ops.indexing import subscript
-
-        return subscript(self, key)
+        return SYNTAX["subscript"](self, key)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)

@@ -14,7 +14,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError, as_extension, at_node, is_builtin
 from graphferry.graph import folding
 from graphferry.graph.builder import ACTIVE, Builder, current_builder
-from graphferry.graph.core import OPS, Node, Value, constant
+from graphferry.graph.core import OPS, SYNTAX, Node, Value, constant
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -171,9 +171,7 @@ class Op:
         if defaults or attrs:
             attrs = self._attributes(defaults, attrs)
             if any(isinstance(attr, Value) for attr in attrs.values()):
-                from graphferry.ops.late_binding import bind_late
-
-                return bind_late(self, inputs, attrs)
+                return self._bind_late(inputs, attrs)
         if self.simplify and (simpler := self.simplify(*inputs, **attrs)) is not None:
             return simpler
         return self.apply(current_builder(), inputs, attrs)
@@ -232,6 +230,14 @@ class Op:
             args = [x if x.is_constant else scratch.input(x.type) for x in inputs]
             result = self.expand(args, attrs)
         return tuple(y.type for y in result) if isinstance(result, tuple) else result.type
+
+    def _bind_late(self, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        """Add a node that reads at run time the attributes that are values."""
+        late = {name: attr for name, attr in attrs.items() if isinstance(attr, Value)}
+        fixed = [(name, attr) for name, attr in attrs.items() if name not in late]
+        args = (*inputs, *late.values())
+        results = OPS["late_bound"](*args, op=self.name, late=tuple(late), fixed=fixed)
+        return results if len(results) > 1 else results[0]
 
     def _values(self, args: Sequence[Any]) -> list[Value]:
         shared = range(len(args)) if self.same == "all" else self.same
@@ -300,9 +306,7 @@ def as_value(data: Any, dtype: Any = None) -> Value:
         return constant(data)
     if isinstance(data, list | tuple):
         if any(isinstance(item, Value | list | tuple) and _has_value(item) for item in data):
-            from graphferry.ops.shapes import integers
-
-            return integers(data)
+            return SYNTAX["list"](data)
         if not data and dtype is None:
             dtype = np.int64
     try:

@@ -1,6 +1,13 @@
-"""The op set, one module for each family. Call an op on arrays, or on values while tracing."""
+"""The op set, one module for each family. Call an op on arrays, or on values while tracing.
 
+`__all__` holds the public names. The modules' other functions are here for graphferry's own use.
+"""
+
+from typing import TYPE_CHECKING
+
+from graphferry.graph import Op
 from graphferry.graph import constant as constant
+from graphferry.graph import core as _core
 from graphferry.ops.activations import *
 from graphferry.ops.audio import *
 from graphferry.ops.bits import *
@@ -42,3 +49,19 @@ from graphferry.ops.sparse import *
 from graphferry.ops.special import *
 from graphferry.ops.statistics import *
 from graphferry.ops.strings import *
+
+_core.SYNTAX.update(subscript=subscript, list=integers)
+
+_HELPERS = ("constant", "cond", "while_loop", "scan", "size_of", "stack", "split", "zeros_like")
+
+if not TYPE_CHECKING:  # A type checker would take a computed `__all__` for an empty one.
+    __all__ = sorted({*_HELPERS, *(name for name, x in globals().items() if isinstance(x, Op))})
+    # The star imports have also brought what the modules import, such as `np`.
+    for _name, _item in list(globals().items()):
+        _home = getattr(_item, "__module__", getattr(_item, "__name__", __name__))
+        if not (_name in __all__ or _name.startswith("_") or _home.startswith(__name__)):
+            del globals()[_name]
+
+
+def __dir__() -> list[str]:
+    return __all__

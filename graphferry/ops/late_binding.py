@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,13 +15,6 @@ from graphferry.limits import check_limit
 from graphferry.ops.rules import floats, sample
 
 Pairs = Sequence[tuple[str, Any]]
-
-
-def bind_late(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any]) -> Any:
-    late = {name: attr for name, attr in attrs.items() if isinstance(attr, Value)}
-    fixed = [(name, attr) for name, attr in attrs.items() if name not in late]
-    results = late_bound(*inputs, *late.values(), op=op.name, late=tuple(late), fixed=fixed)
-    return results if len(results) > 1 else results[0]
 
 
 def _named(op: str) -> Op:

@@ -8,7 +8,7 @@ import pytest
 
 import graphferry as gf
 from graphferry import ops
-from graphferry.graph import OPS, Builder, Graph, NoGradient, Program, TensorType, inline
+from graphferry.graph import OPS, Builder, Graph, NoGradient, Op, Program, TensorType, inline
 from graphferry.graph.dtypes import as_array, is_complex, is_float
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
@@ -328,3 +328,13 @@ def test_survives_a_ferry_file(op, tmp_path):
         assert [n.op for n in loaded.graph.walk()] == [n.op for n in program.graph.walk()]
         assert gf.Model(loaded).outputs == gf.Model(program).outputs
         np.testing.assert_equal(run(loaded, data), run(program, data))
+
+
+def test_the_namespace_exports_every_op_and_few_helpers():
+    exported = {name: getattr(ops, name) for name in ops.__all__}
+    assert {item for item in exported.values() if isinstance(item, Op)} >= set(OURS)
+    helpers = [name for name, item in exported.items() if not isinstance(item, Op)]
+    assert "size_of" in helpers
+    assert all(map(callable, exported.values())) and len(helpers) < 10
+    assert dir(ops) == ops.__all__
+    assert not any(hasattr(ops, name) for name in ("np", "Any", "TensorType", "primitive"))
