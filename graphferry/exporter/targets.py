@@ -6,7 +6,6 @@ other ops of ours, which are exported in turn, or from both. A composite needs n
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,10 +18,10 @@ from graphferry import ops
 from graphferry.errors import (
     GraphFerryError,
     InternalError,
-    NoOpNameFoundException,
     counted,
     printable,
 )
+from graphferry.formats.advice import WaysRound, refusal, ways_round
 from graphferry.graph import (
     Graph,
     Node,
@@ -222,15 +221,10 @@ class Translation:
             nodes.setdefault(op_type, []).append(source.name or op_type)
             reasons.setdefault(op_type, reason)
         advice = [f"{printable(op_type)} needs {reason}" for op_type, reason in reasons.items()]
-        if cuts := _cuts(self.program, self.blocked):
-            flags = " ".join(f"--cut {shlex.quote(printable(name))}" for name in cuts)
-            advice.append(f"To leave them out:  {flags}")
-        advice.append("A .ferry file can hold them, and run them on the NumPy core.")
         needed = counted(len(nodes), "op")
         headline = f"the model needs {needed} that {self.table.framework} cannot express"
-        error = NoOpNameFoundException.listing(headline, nodes, advice)
-        error.start_after = cuts
-        raise error
+        last_resort = "A .ferry file can hold them, and run them on the NumPy core."
+        raise refusal(headline, nodes, advice, _ways_round(self.program, self.blocked), last_resort)
 
 
 def _better(old: TensorType, new: TensorType) -> TensorType:
@@ -270,33 +264,17 @@ def _widenings(op: Op, inputs: Sequence[Value]) -> Iterator[dict[DType, DType]]:
                 yield wide
 
 
-def _cuts(program: Program, blocked: Collection[Source]) -> list[str]:
-    """The tensors just after the blocked nodes, if making them inputs would leave any model."""
+def _ways_round(program: Program, sources: Collection[Source]) -> WaysRound:
+    """The named tensors on either side of the nodes that came from `sources`."""
     graph = program.graph
 
     def is_blocked(node: Node) -> bool:
         inner = (other for body in node.subgraphs for other in body.walk())
-        return any(each.source in blocked for each in (node, *inner))
+        return any(each.source in sources for each in (node, *inner))
 
+    blocked = set(filter(is_blocked, graph.nodes))
+    used = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
+    # A check that nothing reads is no reason to cut a tensor.
+    reads = {n: n.inputs for n in graph.nodes if n in blocked or not used.isdisjoint(n.outputs)}
     names = {value: name for name, value in reversed(list(graph.names.items()))}
-    tainted: set[Value] = set()
-    for node in graph.nodes:
-        if is_blocked(node) or not tainted.isdisjoint(node.inputs):
-            tainted.update(node.outputs)
-    left_out: set[Value] = set()
-    cuts: dict[Value, None] = {}
-    for node in reversed(graph.nodes):
-        if is_blocked(node) or not left_out.isdisjoint(node.outputs):
-            left_out.update(node.inputs, node.outputs)
-        else:
-            # A tensor that has no name cannot be cut, so its reader has to go too.
-            reads = [x for x in node.inputs if x in tainted and x.node and is_blocked(x.node)]
-            if any(x not in names for x in reads):
-                left_out.update(node.inputs, node.outputs)
-    for node in graph.nodes:
-        if left_out.isdisjoint(node.outputs) and not node.has_effect:
-            cuts.update(dict.fromkeys(x for x in node.inputs if x in left_out and x in tainted))
-    is_possible = (
-        left_out.isdisjoint(tainted.intersection(graph.outputs)) and cuts.keys() <= names.keys()
-    )
-    return [names[value] for value in cuts] if is_possible else []
+    return ways_round(reads, lambda x: x.node, blocked, set(graph.inputs), graph.outputs, names.get)
