@@ -6,13 +6,45 @@ To change the format, or an op in a way that changes what a stored node means, a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from graphferry.errors import GraphFerryError
-from graphferry.formats.ferry.records import checked
+from graphferry.formats.ferry.records import GRAPH, NODE, checked
+from graphferry.limits import LIMITS
 
 Document = dict[str, Any]
+
+
+def stored_nodes(graph: Document, depth: int = 0) -> Iterator[Document]:
+    """The records of the nodes of a stored graph and of its subgraphs."""
+    LIMITS.check("nesting_depth", depth, "the nesting of conditionals and loops")
+    for node in checked(graph, GRAPH)["nodes"]:
+        yield checked(node, NODE)
+        for subgraph in node.get("graphs", {}).values():
+            yield from stored_nodes(subgraph, depth + 1)
+
+
+def change_op(
+    document: Document, op: str, name: str = "", attrs: Callable[[Document], Document] = dict
+) -> Document:
+    """A copy of `document` in which `op` has a new `name`, or has `attrs(its stored attributes)`.
+
+    An attribute that is read at run time is shown to `attrs` as a marker, which it must pass on.
+    """
+    document = copy.deepcopy(document)
+    for node in stored_nodes(document["graph"]):
+        stored = node.get("attrs", {})
+        if node["op"] == op:
+            node.update(op=name or op, attrs=attrs(stored))
+        elif node["op"] == "late_bound" and stored.get("op") == op:
+            markers = {key: object() for key in stored["late"]}
+            new = attrs(dict(stored["fixed"]) | markers)
+            late = [key for marker in markers.values() for key in new if new[key] is marker]
+            fixed = [[key, attr] for key, attr in new.items() if key not in late]
+            stored.update(op=name or op, late=late, fixed=fixed)
+    return document
 
 
 def _from_version_1(document: Document) -> Document:
