@@ -13,7 +13,7 @@ import numpy as np
 
 from graphferry.errors import BAD_DATA, BUGS, GraphFerryError, at_node
 from graphferry.graph.core import ACTIVE, Graph, Node, Source, Value
-from graphferry.graph.types import Type
+from graphferry.graph.types import Type, unlabelled
 from graphferry.limits import check_limit
 
 if TYPE_CHECKING:
@@ -213,5 +213,5 @@ def subgraph(
     """Trace `function` on inputs of `types`; also return the outer values that it captures."""
     with current_builder().child() as builder:
         builder.count_tracing()
-        graph = builder.finish(function(*map(builder.input, types)))
+        graph = builder.finish(function(*(builder.input(unlabelled(type)) for type in types)))
     return graph, list(builder.captures)

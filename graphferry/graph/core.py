@@ -32,6 +32,16 @@ class Source(NamedTuple):
     op_type: str = ""
 
 
+class Partial(NamedTuple):
+    """What is known of a small integer tensor, such as a shape. Each array has its shape."""
+
+    numbers: Array
+    mask: Array
+    """Which of the numbers are known."""
+    labels: Array
+    """The label of each entry that is a labelled open size, and otherwise `None`."""
+
+
 NEEDS_RANK = (
     "needs the rank of its input, which the model leaves open; "
     "give the model's input shapes with --shape NAME=1,224,224,3"
@@ -58,8 +68,7 @@ class Value:
     """Marks the graph that holds the value. A constant has none, and can be used in any graph."""
     known: Any = None
     """The contents, where they can be told before running."""
-    partial: tuple[Array, Array] | None = None
-    """For shape arithmetic: the entries, and a mask of those that are known."""
+    partial: Partial | None = None
     name: str | None = None
     """The source's name for a constant."""
 
@@ -131,7 +140,7 @@ class Value:
         if self.known is not None:
             return tuple(self.known.ravel().tolist())
         if self.partial is not None:
-            numbers, mask = (array.ravel().tolist() for array in self.partial)
+            numbers, mask = (array.ravel().tolist() for array in self.partial[:2])
             return tuple(n if known else None for n, known in zip(numbers, mask, strict=True))
         if self.shape == ():
             return (None,)

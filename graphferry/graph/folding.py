@@ -11,7 +11,7 @@ import numpy as np
 
 from graphferry.errors import is_bug
 from graphferry.graph.builder import Builder
-from graphferry.graph.core import Graph, Value
+from graphferry.graph.core import OPS, Graph, Partial, Value
 from graphferry.graph.dtypes import INT32, INT64, STRING, Array
 from graphferry.graph.interpreter import call_kernel
 from graphferry.graph.types import TensorType, Type, static_size
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 SMALL = 1024
 """The most elements for which contents are tracked beside a node that stays in the graph."""
+_NO_LABEL = np.array(None)
 
 
 @dataclass(slots=True)
@@ -30,7 +31,7 @@ class Foresight:
 
     constants: tuple[Value, ...] | None = None
     known: Sequence[Array] | None = None
-    partial: tuple[Array, Array] | None = None
+    partial: Partial | None = None
 
     def annotate(self, outputs: Sequence[Value]) -> None:
         for output, array in zip(outputs, self.known or (), strict=False):
@@ -146,42 +147,53 @@ def _foresee_entries(
 ) -> Foresight:
     """Carry the known entries of shape vectors through `op`."""
     if op.partial and (entries := op.partial(*inputs)):
-        known = np.array([entry is not None for entry in entries])
-        return Foresight(partial=(np.array([1 if e is None else e for e in entries]), known))
+        known = np.array([isinstance(entry, int) for entry in entries])
+        every = np.array(entries, object)
+        numbers = np.where(known, every, 1).astype(INT64)
+        return Foresight(partial=Partial(numbers, known, np.where(known, _NO_LABEL, every)))
     carried = range(len(inputs)) if op.elementwise or op.moves == "all" else op.moves
     if not carried or not isinstance(type, TensorType) or type.dtype.kind not in "ib":
         return Foresight()
     if not any(inputs[i].partial or inputs[i].is_constant for i in carried) or not _is_small(type):
         return Foresight()
-    numbers, masks = [], []
+    operands = []
     for position, value in enumerate(inputs):
         if position not in carried:
             if not value.is_constant:
                 return Foresight()
-            pair = (value.known, value.known)
+            operands.append(Partial(value.known, value.known, value.known))
         elif not _is_small(value.type) or value.dtype.kind not in "ib" or None in value.dims:
             # An empty tensor is small even where its other sizes are open.
             return Foresight()
         else:
-            pair = _entries_and_mask(value)
-        numbers.append(pair[0])
-        masks.append(pair[1])
+            operands.append(_as_partial(value))
+    arrays, masks, names = zip(*operands, strict=True)
     if op.elementwise:
         mask = np.asarray(np.logical_and.reduce(np.broadcast_arrays(*masks)))
+        labels = np.broadcast_to(_copied_labels(op, names, type), mask.shape)
     else:
         mask = np.asarray(op.kernel(*masks, **attrs))
-    if not mask.any():
+        labels = np.asarray(op.kernel(*names, **attrs), object)
+    if not mask.any() and not any(labels.flat):
         return Foresight()
-    result = np.asarray(op.kernel(*numbers, **attrs))
+    result = np.asarray(op.kernel(*arrays, **attrs))
     if mask.all():
         return Foresight(_constants([result], [type]))
-    return Foresight(partial=(result, mask))
+    return Foresight(partial=Partial(result, mask, labels))
 
 
-def _entries_and_mask(value: Value) -> tuple[Array, Array]:
+def _copied_labels(op: Op, labels: Sequence[Array], type: TensorType) -> Array:
+    """Arithmetic loses a label. A cast keeps it, and so does a choice between equal sizes."""
+    if op is OPS["cast"] and type.dtype in (INT32, INT64):
+        return labels[0]
+    if op is OPS["select"]:
+        return np.where(labels[1] == labels[2], labels[1], _NO_LABEL)
+    return _NO_LABEL
+
+
+def _as_partial(value: Value) -> Partial:
     if value.partial is not None:
         return value.partial
     shape: Any = value.shape
-    if value.is_constant:
-        return value.known, np.ones(shape, bool)
-    return np.ones(shape, value.dtype), np.zeros(shape, bool)
+    numbers = value.known if value.is_constant else np.ones(shape, value.dtype)
+    return Partial(numbers, np.full(shape, value.is_constant), np.full(shape, None))

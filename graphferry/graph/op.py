@@ -25,6 +25,7 @@ from graphferry.graph.dtypes import (
     is_integer,
     is_narrow_float,
 )
+from graphferry.graph.labels import with_labels
 from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.types import format_shape, type_of
 
@@ -188,7 +189,7 @@ class Op:
         foresight = folding.foresee(builder, self, inputs, attrs, types, returns_tuple)
         outputs = foresight.constants
         if outputs is None:
-            node = builder.add(self, inputs, attrs, types)
+            node = builder.add(self, inputs, attrs, with_labels(self, inputs, attrs, types))
             _describe(node, returns_tuple, [n for graph in node.subgraphs for n in graph.nodes])
             node.has_effect |= self.has_effect
             node.is_random |= self.is_random

@@ -69,10 +69,15 @@ def _would_repeat(node: Node, inputs: Sequence[Value]) -> bool:
     for old, new in zip(node.inputs, inputs, strict=True):
         if old is not new or not old.is_constant:
             is_opaque = old.known is new.known is None and old.partial is new.partial is None
-            if not is_opaque or (old.type is not new.type and old.type != new.type):
+            if not is_opaque or (old.type is not new.type and _differ(old.type, new.type)):
                 return False
             is_computed = True
     return is_computed
+
+
+def _differ(a: Type, b: Type) -> bool:
+    """Unlike `!=`, it tells labels apart."""
+    return a != b or getattr(a, "dim_names", None) != getattr(b, "dim_names", None)
 
 
 def inline(

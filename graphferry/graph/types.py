@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -14,6 +14,8 @@ from graphferry.graph.dtypes import DType, as_array, as_dtype, dtype_name
 Dim = int | None
 Shape = tuple[Dim, ...] | None
 """`None` in place of a size is a size unknown until run time; `None` alone is an unknown rank."""
+STAND_INS = range(2**48 + 21, 2**49, 2**32)
+"""Sizes that no tensor has. While `graph.labels` probes a type rule, they stand for open ones."""
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
@@ -21,7 +23,7 @@ class TensorType:
     dtype: DType
     shape: Shape
     dim_names: tuple[str | None, ...] | None = field(compare=False)
-    """Labels that the source gave to unknown sizes. They are kept for export and never inferred."""
+    """Labels of open sizes: the source's own at the inputs, and inferred by `graph.labels` after."""
 
     def __init__(self, dtype: Any, shape: Sequence[Dim | str] | None = None) -> None:
         sizes = names = None
@@ -30,7 +32,8 @@ class TensorType:
             if any(size is not None and size < 0 for size in sizes):
                 raise GraphFerryError(f"shape {format_shape(sizes)} has a negative size")
             if None in sizes and any(isinstance(d, str) for d in shape):
-                names = tuple(d if isinstance(d, str) else None for d in shape)
+                # Some exporters write "?" for every open size, whether equal or not.
+                names = tuple(d if isinstance(d, str) and d != "?" else None for d in shape)
         object.__setattr__(self, "dtype", as_dtype(dtype))
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dim_names", names)
@@ -77,6 +80,12 @@ def tensor_type(type: Type) -> TensorType:
     return type
 
 
+def unlabelled(type: Type) -> Type:
+    if isinstance(type, TensorType):
+        return TensorType(type.dtype, type.shape) if type.dim_names else type
+    return replace(type, element=unlabelled(type.element))
+
+
 def type_of(data: Any) -> Type:
     """The exact type of an array, or the common type of a non-empty list of arrays."""
     if isinstance(data, list):
@@ -100,12 +109,16 @@ def static_size(shape: Sequence[Dim] | None) -> int | None:
     return None if None in shape else math.prod(size or 0 for size in shape)
 
 
+def _is_open(size: Dim) -> bool:
+    return size is None or (size >= STAND_INS.start and int(size) in STAND_INS)
+
+
 def compatible(a: Shape, b: Shape) -> bool:
     """Whether one tensor could have both shapes."""
     if a is None or b is None:
         return True
     return len(a) == len(b) and all(
-        m is None or n is None or m == n for m, n in zip(a, b, strict=True)
+        m == n or _is_open(m) or _is_open(n) for m, n in zip(a, b, strict=True)
     )
 
 
@@ -115,7 +128,7 @@ def merge_shapes(a: Shape, b: Shape) -> Shape:
         raise GraphFerryError(f"shapes {format_shape(a)} and {format_shape(b)} do not match")
     if a is None or b is None:
         return b if a is None else a
-    return tuple(n if m is None else m for m, n in zip(a, b, strict=True))
+    return tuple(n if _is_open(m) and n is not None else m for m, n in zip(a, b, strict=True))
 
 
 def join_shapes(a: Shape, b: Shape) -> Shape:
@@ -148,9 +161,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     result: list[Dim] = []
     for axis in range(-max(map(len, known)), 0):
         sizes = {shape[axis] for shape in known if len(shape) >= -axis} - {1}
-        if len(sizes - {None}) > 1:
+        fixed = {size for size in sizes if not _is_open(size)}
+        if len(fixed) > 1:
             raise GraphFerryError(
                 f"shapes {' and '.join(map(format_shape, known))} do not broadcast"
             )
-        result.append(next(iter(sizes - {None} or sizes or {1})))
+        result.append(None if len(sizes) > 1 and not fixed else next(iter(fixed or sizes or {1})))
     return tuple(result)

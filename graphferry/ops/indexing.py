@@ -13,6 +13,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import INT64, Array, Integers
+from graphferry.graph.labels import Capped
 from graphferry.graph.op import as_value
 from graphferry.graph.types import format_shape, merge_shapes
 from graphferry.ops.rules import DISCRETE, bools, floats, ints, normalize_axis, require, sample
@@ -34,12 +35,15 @@ def _slice_types(
 ) -> TensorType:
     if x.shape is None:
         return x.tensor
-    sizes = list(x.shape)
+    sizes: list[Any] = list(x.tensor.labelled_shape or ())
+    labels = [None] * len(axes) if stops.partial is None else stops.partial.labels.flat
     bounds = [value.entries() or (None,) * len(axes) for value in (starts, stops, steps)]
-    for axis, start, stop, step in zip(axes, *bounds, strict=True):
-        size = sizes[normalize_axis(axis, len(sizes))]
+    for axis, label, start, stop, step in zip(axes, labels, *bounds, strict=True):
+        size = x.shape[normalize_axis(axis, len(sizes))]
         known = size is not None and None not in (start, stop, step)
         sizes[axis] = len(range(size or 0)[start:stop:step]) if known else None
+        if label and size and stop is None and (start, step) == (0, 1):
+            sizes[axis] = Capped.of(label, size)
     return TensorType(x.dtype, sizes)
 
 

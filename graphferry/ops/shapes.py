@@ -47,7 +47,7 @@ from graphferry.ops.rules import (
     types=lambda x: TensorType(INT64, (x.rank,)),
     grad=DISCRETE,
     simplify=lambda x: None if x.shape is None or None in x.shape else constant(x.shape, INT64),
-    partial=lambda x: x.shape,
+    partial=lambda x: x.tensor.labelled_shape,
     samples=lambda: [sample(floats(2, 3)), sample(floats())],
 )
 def shape_of(x: Array, /) -> Array:

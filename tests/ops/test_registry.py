@@ -188,6 +188,25 @@ def test_results_have_the_inferred_types(op, blur):
         np.testing.assert_equal([x.data for x in inputs], before)
 
 
+def test_inferred_labels_name_sizes_that_are_equal():
+    sizes, claims = {}, 0
+
+    def labelled(type):
+        names = [f"size{len(sizes) + axis}" for axis in range(len(type.shape or ()))]
+        sizes.update(zip(names, type.shape or (), strict=True))
+        return TensorType(type.dtype, None if type.shape is None else names)
+
+    for op, sample in [(one, call) for one in SAMPLED for call in one.samples()]:
+        if refusal_of_open_shapes(op, sample, without_sizes, True):
+            continue
+        program, data = program_of(op, inputs_of(op, sample), sample.attrs, labelled, True)
+        for y, array in zip(program.graph.outputs, run(program, data), strict=True):
+            for axis, label in enumerate(getattr(y.type, "dim_names", None) or ()):
+                assert label is None or sizes[label] == array.shape[axis], (op, y.type)
+                claims += label is not None
+    assert claims > len(SAMPLED)
+
+
 @each(SAMPLED)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_narrower_floats_keep_their_inferred_types(op, dtype):

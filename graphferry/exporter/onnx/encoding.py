@@ -15,7 +15,7 @@ from graphferry.formats.onnx.tensors import encode_dtype, encode_type
 from graphferry.formats.onnx.writing import is_bulky
 from graphferry.graph import Graph, Node, OptionalType, SequenceType, TensorType, Type, Value
 from graphferry.graph.dtypes import STRING, Array
-from graphferry.graph.types import tensor_type
+from graphferry.graph.types import tensor_type, unlabelled
 
 _MOST_SHARED_BYTES = 256
 _LEAST_EXPANDED_SIZE = 256
@@ -165,7 +165,7 @@ def _op_type(node: Node) -> str:
 def _inner_type(type: Type) -> Type:
     """Without labels, and without the shape of a sequence's elements, which its holes lack."""
     if isinstance(type, TensorType):
-        return TensorType(type.dtype, type.shape)
+        return unlabelled(type)
     if isinstance(type, OptionalType):
         return OptionalType(_inner_type(type.element))
     return SequenceType(TensorType(tensor_type(type).dtype))

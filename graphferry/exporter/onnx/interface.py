@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,11 +16,14 @@ from graphferry.exporter.options import Written
 from graphferry.formats.onnx.tensors import decode_type
 from graphferry.graph import Graph, OptionalType, Program, TensorType, Type, Value, rewrite
 from graphferry.graph.dtypes import Array
-from graphferry.graph.types import compatible, tensor_type, type_of
+from graphferry.graph.types import compatible, tensor_type, type_of, unlabelled
 
 
-def with_input_ranks(program: Program) -> Program:
-    """An input's open rank becomes that which its readers need, or else that of its default."""
+def with_declarable_inputs(program: Program) -> Program:
+    """`program` with a label for each open input size, which inference takes to the outputs.
+
+    An input's open rank becomes that which its readers need, or else that of its default.
+    """
     saved = {**program.defaults, **program.state}
 
     def ranked(name: str, x: Value) -> Type:
@@ -33,8 +36,13 @@ def with_input_ranks(program: Program) -> Program:
                 return TensorType(x.dtype, (None,) * node.outputs[0].ndim)
         return TensorType(x.dtype, (None,) * saved[name].ndim) if name in saved else x.type
 
-    types = list(map(ranked, (*program.inputs, *program.state), program.graph.inputs))
-    if types == [x.type for x in program.graph.inputs]:
+    names, given = (*program.inputs, *program.state), [x.type for x in program.graph.inputs]
+    taken = _labels_in(given)
+    types = [
+        _labelled(name, ranked(name, x), taken)
+        for name, x in zip(names, program.graph.inputs, strict=True)
+    ]
+    if list(map(repr, types)) == list(map(repr, given)):
         return program
     return replace(program, graph=rewrite(program.graph, input_types=types))
 
@@ -82,12 +90,11 @@ def fill_model(model: Any, program: Program, graph: Graph) -> tuple[dict[str, Ar
     for name, array in saved:
         if name in fed:
             encoder.store(name, array)
-    labels: set[str] = set()
+    labels = _labels_in(types.values())
     for name in fed:
         if name in inner:
             encoder.link("OptionalGetElement", name, inner[name])
             types[name] = OptionalType(types[name])
-        types[name] = _labelled(name, types[name], labels)
         model.graph.input.append(declare(name, types[name]))
     encoder.fill(model.graph, graph, *([inner.get(n, n) for n in ends] for ends in (fed, outputs)))
 
@@ -121,26 +128,26 @@ def _inferred(
     outputs = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
     del model.graph.output[:], model.graph.value_info[:]
     found = {y.name: decode_type(y.type) for y in outputs}
-    return {name: _unlabelled(t) for name, t in found.items() if t and not _lacks_rank(t)}
+    return {name: unlabelled(t) for name, t in found.items() if t and not _lacks_rank(t)}
 
 
 def _lacks_rank(type: Type) -> bool:
     return isinstance(type, TensorType) and type.shape is None
 
 
-def _unlabelled(type: Type) -> Type:
-    return TensorType(type.dtype, type.shape) if isinstance(type, TensorType) else type
-
-
 def _best(declared: Type, found: Type) -> Type:
-    """The sizes that either knows, and the source's labels for the others."""
+    """The sizes that either knows, and the inferred labels of the others."""
     if not isinstance(declared, TensorType) or not isinstance(found, TensorType):
-        return found
+        return unlabelled(found)
     if declared.labelled_shape is None or not compatible(declared.shape, found.shape):
-        return _unlabelled(found)
+        return unlabelled(found)
     sizes = found.shape or declared.shape or ()
     pairs = zip(declared.labelled_shape, sizes, strict=True)
     return TensorType(found.dtype, [label if n is None else n for label, n in pairs])
+
+
+def _labels_in(types: Iterable[Type]) -> set[str]:
+    return {label for type in types for label in tensor_type(type).dim_names or () if label}
 
 
 def _labelled(name: str, type: Type, taken: set[str]) -> Type:

@@ -13,7 +13,12 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError, printable
 from graphferry.exporter.onnx import fusion
 from graphferry.exporter.onnx.complex_numbers import split_complex
-from graphferry.exporter.onnx.interface import check_ends, fill_model, is_passable, with_input_ranks
+from graphferry.exporter.onnx.interface import (
+    check_ends,
+    fill_model,
+    is_passable,
+    with_declarable_inputs,
+)
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
 from graphferry.exporter.onnx.recurrent_loops import fuse_recurrent_loops
@@ -58,7 +63,7 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
             f"cannot write opset {opset}; choose from {OPSETS[0]} to {OPSETS[-1]}"
         )
     program = with_unused_inputs(with_optionals_for_defaults(program), is_passable)
-    ranked = with_input_ranks(program)
+    ranked = with_declarable_inputs(program)
     graph, version = _translated(ranked, opset)
     if opset is None:
         check_ends(program)
