@@ -8,7 +8,7 @@ import pytest
 from graphferry import ops
 from graphferry.api.model import Model
 from graphferry.errors import suppress_refusal
-from graphferry.graph import OPS, Builder, Program, Source, TensorType
+from graphferry.graph import OPS, Builder, Program, Source, TensorType, Value
 from graphferry.graph.dtypes import as_dtype
 from graphferry.graph.interpreter import Runner
 
@@ -79,7 +79,7 @@ def attempt(op, inputs, attrs, known):
 
 def attempts(name):
     for inputs, attrs in OPS[name].samples()[:2]:
-        given = [x.known if isinstance(x, gf.Value) else x for x in inputs]
+        given = [x.known if isinstance(x, Value) else x for x in inputs]
         lists = [isinstance(x, list) and any(isinstance(y, np.ndarray) for y in x) for x in given]
         firsts = [x[0] if is_list else x for x, is_list in zip(given, lists, strict=True)]
         arrays = [ops.constant(0.0 if x is None else x).known for x in firsts]
