@@ -6,8 +6,9 @@ Comparing numbers instead would miss a model that mixes rows only for some data.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,12 +30,11 @@ from graphferry.batches.facts import (
 from graphferry.batches.numbering import slope_of, with_guards
 from graphferry.batches.rules import GROWTH_RULES, RULES, SEQUENCE_RULES, broadcasting
 from graphferry.errors import BAD_DATA, GraphFerryError, InternalError, counted
-from graphferry.graph import Graph, Node, TensorType, Value, constant, rewrite
+from graphferry.graph import Graph, Node, TensorType, constant, rewrite
 from graphferry.graph.dtypes import Array
-from graphferry.graph.interpreter import last_uses, run_node
+from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.types import compatible, format_shape
 from graphferry.limits import check_limit
-from graphferry.ops.control_flow import loop_inputs
 
 TRIAL_ROWS = 3
 """The fewest in which a reversal differs from a rotation."""
@@ -121,43 +121,42 @@ def _many(
 ) -> list[Traced]:
     inputs = [Traced(data, Rows(0) if name in streamed else None) for name, data in args.items()]
     with np.errstate(all="ignore"):
-        return _trace(graph, inputs, trial)
+        return _tracer(graph, trial)(inputs)
 
 
-def _trace(graph: Graph, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
-    values = dict(zip(graph.inputs, inputs, strict=True))
+def _tracer(graph: Graph, trial: Trial) -> Callable[[Sequence[Traced]], list[Traced]]:
+    """`graph` as a function of data with facts."""
+    runner = Runner(graph, partial(_trace_node, trial))
+    return lambda inputs: _with_constants(runner(*inputs))
 
-    def read(wanted: Sequence[Value]) -> list[Traced]:
-        return [Traced(x.known, None) if x.is_constant else values[x] for x in wanted]
 
-    for node, finished in zip(graph.nodes, last_uses(graph), strict=True):
-        trace = _branch if node.op is ops.if_op else _loop if node.op is ops.while_op else _plain
-        values.update(zip(node.outputs, trace(node, read(node.inputs), trial), strict=True))
-        for value in finished:
-            del values[value]
-    return read(graph.outputs)
+def _with_constants(items: Sequence[Any]) -> list[Traced]:
+    """The interpreter gives constants as bare arrays."""
+    return [x if isinstance(x, Traced) else Traced(x, None) for x in items]
+
+
+def _trace_node(trial: Trial, node: Node, inputs: Sequence[Any]) -> list[Traced]:
+    trace = _branch if node.op is ops.if_op else _loop if node.op is ops.while_op else _plain
+    return trace(node, _with_constants(inputs), trial)
 
 
 def _branch(node: Node, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
-    predicate, *captures = inputs
-    if predicate.fact is not None:
+    if (predicate := inputs[0]).fact is not None:
         return _steered(node, inputs, predicate.fact)
-    then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
-    if predicate.data.item():
-        return _trace(then, captures[: len(then.inputs)], trial)
-    return _trace(otherwise, captures[len(then.inputs) :], trial)
+    taken = node.regions[0 if predicate.data.item() else 1]
+    return _tracer(taken.graph, trial)(taken.captures(inputs))
 
 
 def _loop(node: Node, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
-    condition, body = node.attrs["condition"], node.attrs["body"]
-    state, tested, used = loop_inputs(inputs, len(body.outputs), len(condition.inputs))
-    iterations = 0
-    while (goes_on := _trace(condition, [*state, *tested], trial)[0]).fact is None:
+    condition, body = (_tracer(region.graph, trial) for region in node.regions)
+    tested, used = (region.captures(inputs) for region in node.regions)
+    state, iterations = node.regions[0].initial(inputs), 0
+    while (goes_on := condition([*state, *tested])[0]).fact is None:
         if not goes_on.data.item():
             return state
         iterations += 1
         check_limit("loop_iterations", iterations, "the number of iterations")
-        state = _trace(body, [*state, *used], trial)
+        state = body([*state, *used])
     return _steered(node, inputs, goes_on.fact)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +11,7 @@ from weakref import ReferenceType
 
 from graphferry.errors import GraphFerryError
 from graphferry.graph.dtypes import Array, DType, as_array, is_float
+from graphferry.graph.regions import Region
 from graphferry.graph.text import format_graph
 from graphferry.graph.types import Dim, Shape, TensorType, Type
 
@@ -208,6 +209,11 @@ class Node:
     @property
     def subgraphs(self) -> list[Graph]:
         return [attr for attr in self.attrs.values() if isinstance(attr, Graph)]
+
+    @property
+    def regions(self) -> Sequence[Region]:
+        """Its subgraphs, each with its place among the node's inputs and outputs."""
+        return self.op.regions(**self.attrs) if self.op.regions else ()
 
     @property
     def origin(self) -> Source:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,12 +15,18 @@ from graphferry.graph.types import TensorType, Type
 if TYPE_CHECKING:
     from graphferry.graph.op import Op
 
+Hook = Callable[[Node, list[Any]], Sequence[Any]]
+"""Computes a node's outputs from its inputs, in place of `run_node`.
+
+It can watch, change or refuse them. To see inside subgraphs too, it passes itself to `run_node`.
+"""
+
 
 class Runner:
     """A graph as a function of arrays. It frees each intermediate after its last use."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, hook: Hook | None = None) -> None:
+        self.graph, self._run = graph, hook or run_node
         self._finished = last_uses(graph)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -31,7 +37,7 @@ class Runner:
 
         with np.errstate(all="ignore"):
             for node, finished in zip(self.graph.nodes, self._finished, strict=True):
-                values.update(zip(node.outputs, run_node(node, read(node.inputs)), strict=True))
+                values.update(zip(node.outputs, self._run(node, read(node.inputs)), strict=True))
                 for value in finished:
                     del values[value]
         return read(self.graph.outputs)
@@ -48,13 +54,16 @@ def last_uses(graph: Graph) -> list[list[Value]]:
     return finished[::-1]
 
 
-def run_node(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
-    """The outputs of one node. A composite is run by calling its definition on the arrays."""
+def run_node(node: Node, inputs: Sequence[Any], hook: Hook | None = None) -> Sequence[Any]:
+    """The outputs of one node, with `hook` for the nodes of its subgraphs.
+
+    An op without a kernel is run by calling its decomposition on the arrays.
+    """
     op: Any = node.op
     try:
         if op.kernel:
             types = [output.type for output in node.outputs]
-            return call_kernel(op, inputs, node.attrs, types, node.returns_tuple)
+            return call_kernel(op, inputs, node.attrs, types, node.returns_tuple, hook)
         return compute(op, inputs, node.attrs, [value.type for value in node.inputs])
     except Exception as error:
         raise at_node(*node.origin, error) from error
@@ -82,10 +91,11 @@ def call_kernel(
     attrs: Mapping[str, Any],
     types: Sequence[Type],
     returns_tuple: bool,
+    hook: Hook | None = None,
 ) -> Sequence[Any]:
     """Run a kernel, with its subgraphs as callables, and hold it to its inferred dtypes."""
     if op.rebuild is not None:
-        attrs = {k: Runner(a) if isinstance(a, Graph) else a for k, a in attrs.items()}
+        attrs = {k: Runner(a, hook) if isinstance(a, Graph) else a for k, a in attrs.items()}
     result = op.kernel(*inputs, **attrs)
     results = list(result) if returns_tuple else [result]
     for position, type in enumerate(types):

@@ -26,6 +26,7 @@ from graphferry.graph.dtypes import (
     is_narrow_float,
 )
 from graphferry.graph.labels import with_labels
+from graphferry.graph.regions import Region
 from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.types import format_shape, type_of
 
@@ -108,6 +109,8 @@ class Op:
     is_random: bool = False
     rebuild: Callable[..., Any] | None = None
     """`rebuild(inline, *inputs, **attrs)` makes the node again, if a plain call would not do."""
+    regions: Callable[..., Sequence[Region]] | None = None
+    """`regions(**attrs)` describes the subgraphs among the attributes."""
 
     def __post_init__(self) -> None:
         self.function = self.function or self.kernel or self.decomposition

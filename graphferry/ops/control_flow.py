@@ -26,6 +26,7 @@ from graphferry.graph import (
 from graphferry.graph.dtypes import BOOL, Array
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.op import as_value
+from graphferry.graph.regions import Region
 from graphferry.graph.types import join_types
 from graphferry.limits import LimitExceeded
 from graphferry.ops.loop_limits import NEVER_ENDS, LoopGuard
@@ -97,6 +98,15 @@ def _values(items: Sequence[Any]) -> tuple[Value, ...]:
     return tuple(map(as_value, items))
 
 
+def _if_regions(then_branch: Graph, else_branch: Graph) -> tuple[Region, Region]:
+    """The inputs are the predicate, and then the captures of each branch."""
+    split = 1 + len(then_branch.inputs)
+    return (
+        Region(then_branch, range(1, split)),
+        Region(else_branch, range(split, split + len(else_branch.inputs))),
+    )
+
+
 def _if_types(
     predicate: Value, *captures: Value, then_branch: Graph, else_branch: Graph
 ) -> tuple[Type, ...]:
@@ -129,6 +139,7 @@ def _traced_samples(function: Callable[..., Sequence[Value]], *calls: Sequence[A
     "if",
     types=_if_types,
     rebuild=_if_rebuild,
+    regions=_if_regions,
     samples=lambda: _traced_samples(
         lambda p, a, b: cond(p, lambda: [a * b], lambda: [ops.sin(a)]),
         (np.array(True), floats(3), floats(3, seed=1)),
@@ -141,9 +152,19 @@ def if_op(predicate: Array, /, *captures: Any, then_branch: Runner, else_branch:
     return then_branch(*captures[:split]) if predicate.item() else else_branch(*captures[split:])
 
 
-def loop_inputs(inputs: Sequence[Any], carried: int, condition_inputs: int) -> tuple[Any, Any, Any]:
-    """A `while` node's inputs: the initial state, and the captures of its condition and its body."""
-    return inputs[:carried], inputs[carried:condition_inputs], inputs[condition_inputs:]
+def while_regions(condition: Graph, body: Graph) -> tuple[Region, Region]:
+    """The inputs are the initial state, and then the captures of the condition and of the body."""
+    count, split = len(body.outputs), len(condition.inputs)
+    used = range(split, split + len(body.inputs) - count)
+    return (
+        Region(condition, range(split), count, slice(count), is_condition=True),
+        Region(body, [*range(count), *used], count, slice(count)),
+    )
+
+
+def _loop_inputs(inputs: Sequence[Any], condition: Graph, body: Graph) -> tuple[Any, Any, Any]:
+    count, split = len(body.outputs), len(condition.inputs)
+    return inputs[:count], inputs[count:split], inputs[split:]
 
 
 def _while_types(*inputs: Value, condition: Graph, body: Graph) -> tuple[Type, ...]:
@@ -154,7 +175,7 @@ def _while_types(*inputs: Value, condition: Graph, body: Graph) -> tuple[Type, .
 def _while_rebuild(
     inline: Inline, *inputs: Value, condition: Graph, body: Graph
 ) -> tuple[Value, ...]:
-    initial, tested, used = loop_inputs(inputs, len(body.outputs), len(condition.inputs))
+    initial, tested, used = _loop_inputs(inputs, condition, body)
     return while_loop(
         lambda *state: inline(condition, [*state, *tested])[0],
         lambda *state: inline(body, [*state, *used]),
@@ -166,14 +187,15 @@ def _while_rebuild(
     "while",
     types=_while_types,
     rebuild=_while_rebuild,
+    regions=while_regions,
     samples=lambda: _traced_samples(
         lambda x, w: while_loop(lambda i, y: i < 3, lambda i, y: [i + 1, ops.tanh(y * w)], [0, x]),
         (floats(3), floats(3, seed=1)),
     ),
 )
 def while_op(*inputs: Any, condition: Runner, body: Runner) -> Any:
-    """Each subgraph takes the state and then its own captures; see `loop_inputs`."""
-    state, tested, used = loop_inputs(inputs, len(body.graph.outputs), len(condition.graph.inputs))
+    """Each subgraph takes the state and then its own captures."""
+    state, tested, used = _loop_inputs(inputs, condition.graph, body.graph)
     with LoopGuard(lambda: (*state, *tested, *used), condition.graph, body.graph) as guard:
         while condition(*state, *tested)[0].item():
             guard.step()

@@ -150,16 +150,15 @@ class _LoopForm:
     """What a loop's subgraphs tell about its future, given what is known of its inputs."""
 
     def __init__(self, inputs: Sequence[Any], condition: Graph, body: Graph) -> None:
-        carried = len(body.outputs)
         self.test, self._body = condition.outputs[0], body
-        self._state, tested, used = ops.loop_inputs(inputs, carried, len(condition.inputs))
-        self._positions = {
-            value: position
-            for graph in (condition, body)
-            for position, value in enumerate(graph.inputs[:carried])
+        regions = ops.while_regions(condition, body)
+        self._state = regions[0].initial(inputs)
+        self._positions = {x: p for region in regions for p, x in enumerate(region.state)}
+        self._invariants = {
+            x: data
+            for region in regions
+            for x, data in zip(region.captured, region.captures(inputs), strict=True)
         }
-        captures = (*condition.inputs[carried:], *body.inputs[carried:])
-        self._invariants = dict(zip(captures, (*tested, *used), strict=True))
 
     def invariant(self, value: Value, depth: int = 0) -> Any:
         """The contents of a small `value` that is the same in every iteration, or else `None`."""

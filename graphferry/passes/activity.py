@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError, at_node
 from graphferry.graph import Graph, Node, NoGradient, Value
 from graphferry.graph.dtypes import is_complex, is_float
+from graphferry.graph.regions import flows
 from graphferry.graph.types import tensor_type
 
 
@@ -32,19 +33,6 @@ def refusal(node: Node, absent: NoGradient) -> GraphFerryError:
     return at_node(*node.source, error) if node.source.op_type else error
 
 
-def _passages(node: Node) -> tuple[Sequence[Graph], list[tuple[Value, Value]]]:
-    """The subgraphs that compute a node's outputs, and where values go in, round and out."""
-    if node.op is ops.if_op:
-        inner = [x for branch in node.subgraphs for x in branch.inputs]
-        leaving = [p for b in node.subgraphs for p in zip(b.outputs, node.outputs, strict=True)]
-        return node.subgraphs, [*zip(node.inputs[1:], inner, strict=True), *leaving]
-    condition, body = node.subgraphs
-    initial, _, used = ops.loop_inputs(node.inputs, len(node.outputs), len(condition.inputs))
-    passages = list(zip([*initial, *used], body.inputs, strict=True))
-    passages += zip(body.outputs, body.inputs, strict=False)
-    return [body], [*passages, *zip(body.inputs, node.outputs, strict=False)]
-
-
 def _spread(graph: Graph, varying: set[Value]) -> None:
     for node in graph.nodes:
         if varying.isdisjoint(node.inputs) or node.op is ops.stop_gradient:
@@ -52,10 +40,9 @@ def _spread(graph: Graph, varying: set[Value]) -> None:
         if not node.subgraphs:
             varying.update(filter(is_continuous, node.outputs))
             continue
-        parts, passages = _passages(node)
-        while entered := {b for a, b in passages if a in varying} - varying:
+        while entered := {b for a, b in flows(node) if a in varying} - varying:
             varying |= entered
-            for part in parts:
+            for part in node.subgraphs:
                 _spread(part, varying)
 
 
@@ -64,10 +51,9 @@ def _reach(graph: Graph, reached: set[Value], varying: set[Value]) -> None:
         if reached.isdisjoint(node.outputs) or node.op is ops.stop_gradient:
             continue
         if node.subgraphs:
-            parts, passages = _passages(node)
-            while entered := {a for a, b in passages if b in reached} - reached:
+            while entered := {a for a, b in flows(node) if b in reached} - reached:
                 reached |= entered
-                for part in parts:
+                for part in node.subgraphs:
                     _reach(part, reached, varying)
         elif any(y in reached for y in filter(is_continuous, node.outputs)):
             reached.update(node.inputs)

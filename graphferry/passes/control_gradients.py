@@ -106,8 +106,8 @@ def _needed(
 
 
 def _record_if(node: Node, tape: Tape) -> tuple[Sequence[Value], PullBack]:
-    predicate, split = tape.new(node.inputs[0]), 1 + len(node.subgraphs[0].inputs)
-    captures = node.inputs[1:split], node.inputs[split:]
+    predicate = tape.new(node.inputs[0])
+    captures = [branch.captures(node.inputs) for branch in node.regions]
     places = [place for place, y in enumerate(node.outputs) if y in tape.active]
     varied = list(dict.fromkeys(x for x in node.inputs if x in tape.active))
     # Other gradients go on from the total so far. Adding to a list's would visit every element.
@@ -153,13 +153,12 @@ def _record_if(node: Node, tape: Tape) -> tuple[Sequence[Value], PullBack]:
 
 def _passed_on(node: Node) -> set[Value]:
     """The sequences that each branch of a conditional either returns or makes another from."""
-    first, found = 1, []
-    for branch in node.subgraphs:
-        makers = [n for n in branch.nodes if any(map(_is_sequence, n.outputs))]
-        passed = {*branch.outputs, *(x for maker in makers for x in maker.inputs)}
-        pairs = zip(node.inputs[first:], branch.inputs, strict=False)
+    found = []
+    for branch in node.regions:
+        makers = [n for n in branch.graph.nodes if any(map(_is_sequence, n.outputs))]
+        passed = {*branch.graph.outputs, *(x for maker in makers for x in maker.inputs)}
+        pairs = zip(branch.captures(node.inputs), branch.captured, strict=True)
         found.append({x for x, y in pairs if y in passed and _is_sequence(y)})
-        first += len(branch.inputs)
     return found[0] & found[1]
 
 
@@ -176,14 +175,15 @@ def _stand_in(value: Value) -> Value:
 
 
 def _record_while(node: Node, tape: Tape) -> tuple[Sequence[Value], PullBack]:
-    condition, body = node.subgraphs
-    count = len(node.outputs)
-    initial, tested, used = ops.loop_inputs(node.inputs, count, len(condition.inputs))
+    test, loop = node.regions
+    condition, body, count = test.graph, loop.graph, len(node.outputs)
+    initial = loop.initial(node.inputs)
+    tested, used = test.captures(node.inputs), loop.captures(node.inputs)
     places = [place for place in range(count) if body.inputs[place] in tape.active]
-    inner = {x: y for x, y in zip(used, body.inputs[count:], strict=True) if y in tape.active}
+    inner = {x: y for x, y in zip(used, loop.captured, strict=True) if y in tape.active}
     seeded = [(y, y) for y in inner.values()]
     seeded += [(body.outputs[place], body.inputs[place]) for place in places]
-    half = _halves(body, tape, seeded, [like for _, like in seeded], body.inputs[count:])
+    half = _halves(body, tape, seeded, [like for _, like in seeded], loop.captured)
     captured = [tape.new(x) for x in used]
 
     def holds(step: Value, *carried: Value) -> Value:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import zip_longest
 
-from graphferry import ops
-from graphferry.graph import Graph, Node, Value, inline, rewrite
+from graphferry.graph import Graph, Node, Value, rewrite
+from graphferry.graph.regions import flows
+from graphferry.graph.rewrite import remake
 
 
 def prune_control_flow(graph: Graph) -> Graph:
@@ -30,64 +32,42 @@ def _pruned(live: set[Value], node: Node, inputs: list[Value]) -> Sequence[Value
     # A dead value is left as it was: only other dead nodes, which are skipped, would read it.
     if not node.has_effect and live.isdisjoint(node.outputs):
         return node.outputs
-    rule = partial(_pruned, live)
-    if node.op is ops.if_op:
-        kept = [output in live for output in node.outputs]
-        then, otherwise = node.subgraphs
-        split = 1 + len(then.inputs)
-        results = ops.cond(
-            inputs[0],
-            lambda: list(compress(inline(then, inputs[1:split], rule), kept)),
-            lambda: list(compress(inline(otherwise, inputs[split:], rule), kept)),
-        )
-    elif node.op is ops.while_op:
-        condition, body = node.subgraphs
-        kept = _carried(node, live)
-        first, tested, used = ops.loop_inputs(inputs, len(kept), len(condition.inputs))
-        results = ops.while_loop(
-            lambda *state: inline(condition, [*_filled(first, kept, state), *tested], rule)[0],
-            lambda *state: list(
-                compress(inline(body, [*_filled(first, kept, state), *used], rule), kept)
-            ),
-            list(compress(first, kept)),
-        )
-    else:
+    if not (regions := node.regions):
         return None
-    return _filled(node.outputs, kept, results)
-
-
-def _filled(old: Sequence[Value], kept: Sequence[bool], new: Sequence[Value]) -> list[Value]:
-    remaining = iter(new)
-    return [next(remaining) if keep else value for value, keep in zip(old, kept, strict=True)]
-
-
-def _carried(loop: Node, live: set[Value]) -> list[bool]:
-    condition, body = loop.subgraphs
-    views = zip(loop.outputs, condition.inputs, body.inputs, strict=False)
-    return [not live.isdisjoint(view) for view in views]
+    # A dead variable is passed on unchanged, which takes it out of its loop. Other results just go.
+    carried = len(regions[0].state)
+    kept = [p for p, y in enumerate(node.outputs) if p < carried or y in live]
+    attrs = dict(node.attrs)
+    for region in (region for region in regions if not region.is_condition):
+        rows = list(zip_longest(region.state, region.graph.outputs))
+        outputs = [y if x is None or x in live else x for x, y in (rows[p] for p in kept)]
+        name = next(name for name, attr in attrs.items() if attr is region.graph)
+        attrs[name] = replace(region.graph, outputs=tuple(outputs))
+    results = remake(replace(node, attrs=attrs), inputs, partial(_pruned, live))
+    new = dict(zip(kept, results, strict=True))
+    return [new.get(position, y) for position, y in enumerate(node.outputs)]
 
 
 def _mark(graph: Graph, wanted: Iterable[Value], live: set[Value]) -> None:
     live.update(wanted)
     for node in reversed(graph.nodes):
-        if not node.has_effect and live.isdisjoint(node.outputs):
-            continue
-        if node.op is ops.if_op:
-            kept = [output in live for output in node.outputs]
-            for branch in node.subgraphs:
-                _mark(branch, compress(branch.outputs, kept), live)
-            needed = [
-                True,
-                *(value in live for branch in node.subgraphs for value in branch.inputs),
-            ]
-        elif node.op is ops.while_op:
-            condition, body = node.subgraphs
-            _mark(condition, condition.outputs, live)
-            carried = None
-            while carried != (carried := _carried(node, live)):
-                _mark(body, compress(body.outputs, carried), live)
-            captures = (*condition.inputs[len(carried) :], *body.inputs[len(carried) :])
-            needed = [*carried, *(value in live for value in captures)]
-        else:
-            needed = [True] * len(node.inputs)
-        live.update(compress(node.inputs, needed))
+        if node.has_effect or not live.isdisjoint(node.outputs):
+            if node.regions:
+                _mark_regions(node, live)
+            else:
+                live.update(node.inputs)
+
+
+def _mark_regions(node: Node, live: set[Value]) -> None:
+    regions, edges = node.regions, list(flows(node))
+    # A variable that the condition reads has to be carried by the body.
+    edges += zip(regions[-1].state, regions[0].state, strict=True)
+    # What decides which region runs, and how often, is always needed.
+    passed = {position for region in regions for position in region.operands}
+    live.update(x for position, x in enumerate(node.inputs) if position not in passed)
+    while True:
+        for region in regions:
+            _mark(region.graph, region.graph.outputs if region.is_condition else (), live)
+        if not (entered := {a for a, b in edges if b in live} - live):
+            return
+        live |= entered

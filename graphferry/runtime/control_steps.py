@@ -51,14 +51,17 @@ def _ending_in(planner: Planner, graph: Graph, inputs: list[Place], targets: lis
 
 @emits(ops.if_op, any_types=True)
 def conditional(planner: Planner, node: Node) -> None:
-    predicate, *captures = (planner.hold(value) for value in node.inputs)
+    inputs = [planner.hold(value) for value in node.inputs]
     targets = [planner.result(value) for value in node.outputs]
-    inner = [value for branch in node.subgraphs for value in branch.inputs]
-    planner.owned.update(compress(inner, map(planner.may_consume, node.inputs[1:])))
+    for branch in node.regions:
+        is_own = map(planner.may_consume, branch.captures(node.inputs))
+        planner.owned.update(compress(branch.captured, is_own))
     planner.owned.update(y for y in node.outputs if not isinstance(y.type, TensorType))
-    split = len(node.attrs["then_branch"].inputs)
-    then = _ending_in(planner, node.attrs["then_branch"], captures[:split], targets)
-    otherwise = _ending_in(planner, node.attrs["else_branch"], captures[split:], targets)
+    then, otherwise = (
+        _ending_in(planner, branch.graph, branch.captures(inputs), targets)
+        for branch in node.regions
+    )
+    predicate = inputs[0]
     planner.step(lambda: then() if predicate.data.item() else otherwise())
 
 
@@ -66,9 +69,9 @@ def conditional(planner: Planner, node: Node) -> None:
 def loop(planner: Planner, node: Node) -> None:
     condition, body = node.attrs["condition"], node.attrs["body"]
     inputs = [planner.hold(value) for value in node.inputs]
-    first, tested, used = ops.loop_inputs(inputs, len(node.outputs), len(condition.inputs))
+    tested, used = (region.captures(inputs) for region in node.regions)
     state = [planner.result(value) for value in node.outputs]
-    for value, source, target in zip(node.inputs, first, state, strict=False):
+    for value, source, target in zip(node.inputs, inputs, state, strict=False):
         is_own = planner.may_consume(value) and node.inputs.count(value) == 1
         _hand_over(planner, value, source, target, is_own)
     planner.owned.update(body.inputs[: len(state)])

@@ -85,12 +85,8 @@ class Encoder:
     ) -> tuple[list[str], Mapping[str, Any]]:
         results = [y.type for y in node.outputs]
         if node.op is ops.if_op:
-            then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
-            split = 1 + len(then.inputs)
-            return args[:1], {
-                "then_branch": self._subgraph(then, args[1:split], results),
-                "else_branch": self._subgraph(otherwise, args[split:], results),
-            }
+            branches = [self._subgraph(b.graph, b.captures(args), results) for b in node.regions]
+            return args[:1], dict(zip(("then_branch", "else_branch"), branches, strict=True))
         if node.op is LOOP:
             body, count = node.attrs["body"], node.attrs["carried"] + 2
             types = [x.type for x in body.inputs[:count]]

@@ -11,7 +11,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Graph, Op, TensorType, Type, Value, inline, subgraph
 from graphferry.graph.dtypes import BOOL, INT64, zeros
 from graphferry.graph.rewrite import Rule
-from graphferry.ops.control_flow import Inline, loop_inputs
+from graphferry.ops.control_flow import Inline, while_regions
 from graphferry.passes.counting import counter_bounds, counters
 
 ENDLESS = 2**63 - 1
@@ -70,7 +70,8 @@ def as_loop(
     or only that of the last step if the position is also in `latest`.
     """
     scanned = scanned or {}
-    initial, tested, used = loop_inputs(inputs, len(body.outputs), len(condition.inputs))
+    test, loop = while_regions(condition, body)
+    initial, tested, used = loop.initial(inputs), test.captures(inputs), loop.captures(inputs)
     trips = _trip_count(inputs, condition, body)
     # The Loop's own step number stands in for each counter that starts at zero.
     numbered = [p for p in counters(body) if trips is not None and initial[p].entries() == (0,)]

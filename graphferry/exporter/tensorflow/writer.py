@@ -139,31 +139,29 @@ class Writer:
 
     def _if(self, node: Node) -> tuple[list[str], dict[str, Any]]:
         predicate, *captures = node.inputs
-        then, otherwise = node.attrs["then_branch"], node.attrs["else_branch"]
-        split = len(then.inputs)
+        then, otherwise = (branch.graph for branch in node.regions)
         return [self._truth(predicate), *map(self.tensor, captures)], {
             "Tcond": BOOL,
             "Tin": _dtypes(captures),
             "Tout": _dtypes(node.outputs),
             "then_branch": self._function(
-                then, [*then.inputs, *_stand_ins(captures[split:])], node.outputs
+                then, [*then.inputs, *_stand_ins(otherwise.inputs)], node.outputs
             ),
             "else_branch": self._function(
-                otherwise, [*_stand_ins(captures[:split]), *otherwise.inputs], node.outputs
+                otherwise, [*_stand_ins(then.inputs), *otherwise.inputs], node.outputs
             ),
             "output_shapes": _shapes(node.outputs),
         }
 
     def _while(self, node: Node) -> tuple[list[str], dict[str, Any]]:
         """TensorFlow's loops have no captures, so those become state that never changes."""
-        condition, body = node.attrs["condition"], node.attrs["body"]
-        count = len(body.outputs)
-        _, tested, used = ops.loop_inputs(node.inputs, count, len(condition.inputs))
-        state = [*body.inputs[:count], *_stand_ins(tested), *body.inputs[count:]]
+        test, body = node.regions
+        state = [*body.state, *_stand_ins(test.captures(node.inputs)), *body.captured]
+        unread = _stand_ins(body.captures(node.inputs))
         return list(map(self._held_as, node.inputs, state)), {
             "T": _dtypes(state),
-            "cond": self._function(condition, [*condition.inputs, *_stand_ins(used)], None),
-            "body": self._function(body, state, state),
+            "cond": self._function(test.graph, [*test.graph.inputs, *unread], None),
+            "body": self._function(body.graph, state, state),
             "output_shapes": _shapes(state),
         }
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from graphferry.graph import Node
 from graphferry.graph.dtypes import Array
-from graphferry.graph.interpreter import run_node
+from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.randomness import seeded
 from graphferry.parity.comparison.distances import distances, root_mean_square, spread
 from graphferry.parity.comparison.likeness import Candidate, closest
@@ -73,15 +74,16 @@ class _Alignment:
     def run(self, trace: Trace, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         """The conversion's tensors, and its outputs."""
         graph = trace.program.graph
-        values = dict(zip(graph.inputs, trace.arguments(feeds), strict=True))
         named = {trace.tensors[name].value for name in varying_tensors(trace)}
-        for node in graph.nodes:
-            results = run_node(node, [values.get(x, x.known) for x in node.inputs])
-            for value, result in zip(node.outputs, results, strict=True):
-                is_sought = value in named and is_telling(result)
-                values[value] = self._aligned(result) if is_sought else result
-        tensors = {name: values.get(t.value, t.value.known) for name, t in trace.tensors.items()}
-        return tensors, [values.get(y, y.known) for y in graph.outputs]
+
+        def in_step(node: Node, inputs: Sequence[Any]) -> list[Any]:
+            results = zip(node.outputs, run_node(node, inputs), strict=True)
+            return [self._aligned(y) if v in named and is_telling(y) else y for v, y in results]
+
+        wanted = (*graph.outputs, *(tensor.value for tensor in trace.tensors.values()))
+        results = Runner(replace(graph, outputs=wanted), in_step)(*trace.arguments(feeds))
+        count = len(graph.outputs)
+        return dict(zip(trace.tensors, results[count:], strict=True)), list(results[:count])
 
     def _aligned(self, data: Array) -> Array:
         """The source's tensor that `data` matches, in the layout of `data`; or else `data`."""

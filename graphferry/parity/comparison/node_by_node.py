@@ -6,16 +6,16 @@ fed the reference's inputs, so that whatever differs is the node's own doing.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Node, Value
-from graphferry.graph.interpreter import last_uses, run_node
+from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.randomness import seeded
 from graphferry.graph.types import type_of
 from graphferry.importer.listing import SourceTensor
@@ -31,8 +31,13 @@ from graphferry.parity.reports.report import Comparison
 
 DRIFTS = "the node is right, but by now"
 
-Values = dict[Value, Any]
-"""A value that could not be computed holds the error that prevented it."""
+
+@dataclass(eq=False)
+class _Pair:
+    """A value in both runs. Where it could not be computed, it holds the error that prevented it."""
+
+    accumulated: Any
+    reference_fed: Any
 
 
 def compare_nodes(
@@ -61,8 +66,11 @@ class _Walk:
         for tensor in trace.tensors.values():
             self.names.setdefault(tensor.value, []).append(tensor)
             self.reads.setdefault(tensor.node, []).extend(tensor.reads)
-        self.accumulated: Values = {}
-        self.reference_fed: Values = {}
+        self.pairs: WeakValueDictionary[Value, _Pair] = WeakValueDictionary()
+        """Weak, so that the interpreter frees each after its last use."""
+        self.source: str | None = None
+        self.unchecked: dict[Value, _Pair] = {}
+        """What the nodes of the current source node have computed so far."""
         self.drawn: set[Value] = set()
         """Values that hold our own random draws, for want of the reference's."""
         self.found: dict[str, Comparison] = {}
@@ -71,53 +79,54 @@ class _Walk:
         graph = self.trace.program.graph
         start = dict(self.local.shared)
         start |= {value: value.known for value in self.names if value.is_constant}
-        self.accumulated, self.reference_fed = dict(start), dict(start)
-        self._check(start)
-        finished = dict(zip(graph.nodes, last_uses(graph), strict=True))
-        for source, group in groupby(graph.nodes, lambda node: node.source.name):
-            nodes = tuple(group)
-            self._step(source, nodes)
-            for value in (value for node in nodes for value in finished[node]):
-                del self.accumulated[value], self.reference_fed[value]
+        pairs = {value: _Pair(data, data) for value, data in start.items()}
+        self.pairs.update(pairs)
+        self.unchecked = dict(pairs)
+        Runner(graph, self._run)(*(pairs[x] for x in graph.inputs))
+        self._check()
         return [self.found[name] for name in self.trace.tensors]
 
-    def _step(self, source: str, nodes: tuple[Node, ...]) -> None:
-        """Run the nodes that one source node became."""
-        for name in self.reads.get(source, ()):
-            if name in self.found:
-                self._feed(self.trace.tensors[name].value, name)
-        for node in nodes:
-            if node.is_random or not self.drawn.isdisjoint(node.inputs):
-                self.drawn.update(node.outputs)
-            for values in (self.accumulated, self.reference_fed):
-                values.update(zip(node.outputs, _outputs(node, values), strict=True))
-        self._check(value for node in nodes for value in node.outputs)
+    def _run(self, node: Node, inputs: Sequence[Any]) -> list[_Pair]:
+        """Run `node` twice. The nodes that one source node became are checked together."""
+        if node.source.name != self.source:
+            self._check()
+            self.source = node.source.name
+            for name in self.reads.get(self.source, ()):
+                if name in self.found:
+                    self._feed(self.trace.tensors[name].value, name)
+        if node.is_random or not self.drawn.isdisjoint(node.inputs):
+            self.drawn.update(node.outputs)
+        given = [self.pairs.get(x) or _Pair(x.known, x.known) for x in node.inputs]
+        accumulated = _outputs(node, [x.accumulated for x in given])
+        results = list(map(_Pair, accumulated, _outputs(node, [x.reference_fed for x in given])))
+        for value, pair in zip(node.outputs, results, strict=True):
+            self.pairs[value] = self.unchecked[value] = pair
+        return results
 
-    def _check(self, values: Iterable[Value]) -> None:
-        """Compare those of `values` that have names, and go on from the reference's."""
-        for value in values:
+    def _check(self) -> None:
+        """Compare the unchecked values that have names, and go on from the reference's."""
+        for value, pair in self.unchecked.items():
             for tensor in self.names.get(value, ()):
                 if aliases := [n for n in tensor.reads if self._is_name_of(n, value)]:
                     self._feed(value, aliases[0])
-                self.found[tensor.name] = self._compare(tensor)
+                self.found[tensor.name] = self._compare(tensor, pair)
                 self._feed(value, tensor.name)
                 if value in self.drawn:
                     self.drawn.remove(value)
-                    self.accumulated[value] = self.reference_fed[value]
+                    pair.accumulated = pair.reference_fed
+        self.unchecked = {}
 
     def _feed(self, value: Value, name: str) -> None:
-        self.reference_fed[value] = self.local.shared[value] = self.reference[name]
+        self.local.shared[value] = self.reference[name]
+        if pair := self.pairs.get(value):
+            pair.reference_fed = self.reference[name]
 
     def _is_name_of(self, name: str, value: Value) -> bool:
         return name in self.found and self.trace.tensors[name].value is value
 
-    def _compare(self, tensor: SourceTensor) -> Comparison:
+    def _compare(self, tensor: SourceTensor, pair: _Pair) -> Comparison:
         name, node, op_type, reads, value = tensor
-        own, accumulated, expected = (
-            self.reference_fed[value],
-            self.accumulated[value],
-            self.reference[name],
-        )
+        own, accumulated, expected = pair.reference_fed, pair.accumulated, self.reference[name]
         if isinstance(own, GraphFerryError):
             problem = f"it fails on the reference's inputs: {own}"
             found = Comparison(name, node, str(type_of(expected)), problem)
@@ -138,8 +147,7 @@ class _Walk:
         return replace(found, error=drift.error)
 
 
-def _outputs(node: Node, values: Values) -> Sequence[Any]:
-    inputs = [values.get(v, v.known) for v in node.inputs]
+def _outputs(node: Node, inputs: Sequence[Any]) -> Sequence[Any]:
     failure = next((x for x in inputs if isinstance(x, GraphFerryError)), None)
     if failure is None:
         try:

@@ -117,7 +117,9 @@ def _trace(graph: Graph, found: dict[Value, Domain]) -> None:
 def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, Domain]]:
     """What the readers of a node's results, or the nodes inside it, ask of its inputs."""
     if node.subgraphs:
-        yield from ((outer, found[inner]) for outer, inner in _entering(node) if inner in found)
+        for region in node.regions:
+            pairs = zip(region.arguments(node.inputs), region.graph.inputs, strict=True)
+            yield from ((outer, found[inner]) for outer, inner in pairs if inner in found)
     elif node.outputs and (domain := found.get(node.outputs[0])) and node.op.name != "shape_of":
         if node.op.name in _KEEP_FIRST_INPUT:
             yield node.inputs[0], domain
@@ -141,18 +143,6 @@ def _wrapped_index(node: Node) -> Value | None:
     if node.op.name == "select" and (test := node.inputs[0].node) and test.op.name == "less":
         return node.inputs[2] if test.inputs[0] is node.inputs[2] else None
     return None
-
-
-def _entering(node: Node) -> Iterator[tuple[Value, Value]]:
-    """Each input of a conditional or a loop, with a value that stands for it inside."""
-    if node.op.name == "if":
-        inner = (*node.attrs["then_branch"].inputs, *node.attrs["else_branch"].inputs)
-        yield from zip(node.inputs[1:], inner, strict=True)
-    else:
-        tested, body = node.attrs["condition"].inputs, node.attrs["body"]
-        yield from zip(node.inputs, tested, strict=False)
-        outer = (*node.inputs[: len(body.outputs)], *node.inputs[len(tested) :])
-        yield from zip(outer, body.inputs, strict=True)
 
 
 def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:

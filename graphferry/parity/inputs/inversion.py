@@ -12,7 +12,7 @@ import numpy as np
 
 from graphferry.graph import Graph, Node, TensorType, Value
 from graphferry.graph.dtypes import Array, DType, is_float, is_integer
-from graphferry.graph.interpreter import compute, run_node
+from graphferry.graph.interpreter import Runner, compute, run_node
 
 _MOVED = {
     **dict.fromkeys(("reshape", "expand_dims", "squeeze", "transpose", "tile"), (0,)),
@@ -108,11 +108,10 @@ class Inversion:
         """The contents of `wanted` and of their ancestors, for the `given` inputs."""
         needed = ancestors(wanted)
         data = {**given, **{value: value.known for value in needed if value.is_constant}}
-        for node in self.graph.nodes:
-            if not needed.isdisjoint(node.outputs):
-                results = run_node(node, [data[value] for value in node.inputs])
-                data.update(zip(node.outputs, results, strict=True))
-        return data
+        nodes = tuple(node for node in self.graph.nodes if not needed.isdisjoint(node.outputs))
+        made = tuple(y for node in nodes for y in node.outputs)
+        results = Runner(Graph(tuple(given), nodes, made))(*given.values())
+        return data | dict(zip(made, results, strict=True))
 
     def sources_for(
         self, value: Value, target: Target, data: Mapping[Value, Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,30 +78,33 @@ class Probe:
         self._outcome, self._is_over_budget = Outcome(), False
         self._operands: Sequence[Any] = ()
         self._most_steps = _MOST_STEPS + sum(1 for _ in graph.walk())
-        self._runner = _ProbingRunner(graph, self)
+        self._graph, self._progress = graph, 0
 
     def __call__(self, args: Sequence[Any]) -> Outcome:
         outcome = self._outcome = Outcome()
-        self._is_over_budget = False
-        graph = self._runner.graph
+        graph, self._is_over_budget, self._progress = self._graph, False, 0
         try:
             with seeded(0), np.errstate(all="ignore"):
-                results = self._runner(*args)
+                results = Runner(graph, self._run_outermost)(*args)
         except InternalError:
             raise
         except GraphFerryError as error:
             if self._is_over_budget:
                 error = OverBudget(str(error))  # a loop has restated it as its own
-            position = self._runner.position
-            reads = graph.nodes[position].inputs
-            outcome.obstacle = Obstacle(position, reads, self._operands, error)
+            reads = graph.nodes[self._progress].inputs
+            outcome.obstacle = Obstacle(self._progress, reads, self._operands, error)
             return outcome
         outcome.empty_outputs = sum(isinstance(y, np.ndarray) and not y.size for y in results)
         if spoilt := [v for v, y in zip(graph.outputs, results, strict=True) if _has_nan(y)]:
             outcome.obstacle = Obstacle(len(graph.nodes), spoilt)
         return outcome
 
-    def run(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    def _run_outermost(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        results = self._run(node, operands)
+        self._progress += 1
+        return results
+
+    def _run(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         outcome, self._operands = self._outcome, operands
         outcome.steps += 1
         most = _MOST_REQUESTED.get(node.op.name)
@@ -112,7 +115,7 @@ class Probe:
         ):
             self._is_over_budget = True
             raise OverBudget("the model takes too long on these inputs")
-        results = run_node(node, operands)
+        results = run_node(node, operands, self._run)
         elements = sum(getattr(result, "size", 0) for result in results)
         elements += _products(node.op.name, operands, results) // _PRODUCTS_PER_ELEMENT
         self.effort += STEP_COST + elements
@@ -137,32 +140,6 @@ class Probe:
             outcome.has_tied_scores = True
         if _is_undefined(name, operands[0], result):
             outcome.undefined.add(node)
-
-
-class _ProbingRunner(Runner):
-    def __init__(self, graph: Graph, probe: Probe) -> None:
-        super().__init__(graph)
-        self.position = 0
-        self._probe = probe
-        self._nodes = [self._probed(node) if node.subgraphs else node for node in graph.nodes]
-
-    def _probed(self, node: Node) -> Node:
-        graphs = {name: attr for name, attr in node.attrs.items() if isinstance(attr, Graph)}
-        runners = {name: _ProbingRunner(graph, self._probe) for name, graph in graphs.items()}
-        return replace(node, attrs={**node.attrs, **runners})
-
-    def __call__(self, *args: Any) -> Sequence[Any]:
-        values = dict(zip(self.graph.inputs, args, strict=True))
-
-        def read(wanted: Sequence[Value]) -> list[Any]:
-            return [value.known if value.is_constant else values[value] for value in wanted]
-
-        for position, node in enumerate(self._nodes):
-            self.position = position
-            values.update(zip(node.outputs, self._probe.run(node, read(node.inputs)), strict=True))
-            for value in self._finished[position]:
-                del values[value]
-        return read(self.graph.outputs)
 
 
 def _too_short(operands: Sequence[Any], result: Any) -> list[Any]:
