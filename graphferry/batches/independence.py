@@ -28,9 +28,9 @@ from graphferry.batches.facts import (
     described,
 )
 from graphferry.batches.numbering import slope_of, with_guards
-from graphferry.batches.rules import GROWTH_RULES, RULES, SEQUENCE_RULES, broadcasting
+from graphferry.batches.rules import GROWTH_RULES, SEQUENCE_RULES, rule_for
 from graphferry.errors import BAD_DATA, GraphFerryError, InternalError, counted
-from graphferry.graph import Graph, Node, TensorType, constant, rewrite
+from graphferry.graph import Graph, Node, Op, TensorType, constant, rewrite
 from graphferry.graph.dtypes import Array
 from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.types import compatible, format_shape
@@ -113,7 +113,13 @@ def _in_primitives(graph: Graph, args: Mapping[str, Any], streamed: Collection[s
         if name not in streamed and isinstance(x.type, TensorType):
             # This settles the ops whose axes are inputs.
             constants[x] = constant(data)
-    return rewrite(graph, input_types=types, swap=constants, expands=lambda op: True)
+    return rewrite(
+        graph, input_types=types, swap=constants, expands=lambda op: True, decomposes=_has_no_rule
+    )
+
+
+def _has_no_rule(op: Op) -> bool:
+    return not (rule_for(op) or op in SEQUENCE_RULES or op in GROWTH_RULES)
 
 
 def _many(
@@ -179,7 +185,7 @@ def _plain(node: Node, inputs: Sequence[Traced], trial: Trial) -> list[Traced]:
 
 
 def _facts(step: Step) -> Sequence[Fact]:
-    op: Any = step.node.op
+    op = step.node.op
     given, count = [x.fact for x in step.inputs], len(step.results)
     if step.node.is_random:
         raise Unproven(_RANDOM)
@@ -197,7 +203,7 @@ def _facts(step: Step) -> Sequence[Fact]:
         isinstance(x.type, TensorType) for x in (*step.node.inputs, *step.node.outputs)
     )
     has_rows = any(isinstance(fact, Rows) for fact in given)
-    rule = broadcasting if op.elementwise else RULES.get(op)
+    rule = rule_for(op)
     if not are_tensors or op is ops.late_bound or (has_rows and rule is None):
         raise Unproven("is not known to keep the rows of a batch apart")
     try:

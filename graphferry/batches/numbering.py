@@ -18,11 +18,6 @@ from graphferry.batches.facts import Rows, Sized, Step, Traced, Unproven
 from graphferry.graph import Graph, Node, Value, rewrite
 from graphferry.graph.dtypes import INT32, INT64, Array
 
-_MOVING = (
-    *(ops.reshape, ops.transpose, ops.expand_dims, ops.squeeze, ops.broadcast_to, ops.tile),
-    *(ops.ensure_shape, ops.strided_slice, ops.gather, ops.gather_nd, ops.gather_elements),
-)
-"""They only move the elements of their first input, as their other inputs direct."""
 _OTHER_ROWS = "picks rows of the batch by index"
 
 
@@ -36,7 +31,7 @@ def slope_of(step: Step, fact: Any) -> Array | None:
         is_plain = start.fact is None and stride.fact is None
         return np.full(y.shape, fact.run * stride.data.item(), INT64) if is_plain else None
     first, *others = step.inputs
-    if op in _MOVING:
+    if op.moves == (0,):
         if (slope := _slope(first)) is None or replace(step, inputs=others).numbered_by:
             return None
         if any(isinstance(x.fact, Rows) for x in others) and len(np.unique(slope)) > 1:

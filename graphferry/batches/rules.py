@@ -1,4 +1,7 @@
-"""For each primitive, where the rows of its inputs end up. An op with no rule is taken to mix them."""
+"""For each op, where the rows of its inputs end up. Most ops say so by their traits.
+
+An op with neither traits nor a rule is decomposed or, failing that, taken to mix the rows.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +45,14 @@ def _rule(table: dict[Op, Rule], *chosen: Op) -> Callable[[R], R]:
     return register
 
 
+def rule_for(op: Op) -> Rule | None:
+    if op in RULES:
+        return RULES[op]
+    if op.elementwise:
+        return _broadcasting
+    return _along_declared_axes if op.along else _moved if op.moves == (0,) else None
+
+
 def _first_rows(step: Step, shapes: Collection[int] = ()) -> Rows:
     """The rows of the first input, if the others are shared, or are among the `shapes`."""
     for position, x in enumerate(step.inputs[1:], 1):
@@ -54,10 +65,7 @@ def _first_rows(step: Step, shapes: Collection[int] = ()) -> Rows:
     return fact
 
 
-@_rule(RULES, ops.string_length, ops.string_lower, ops.string_upper, ops.string_strip)
-@_rule(RULES, ops.string_hash_bucket, ops.regex_full_match, ops.regex_replace, ops.substring)
-@_rule(RULES, ops.as_string, ops.string_to_number)
-def broadcasting(step: Step) -> Rows:
+def _broadcasting(step: Step) -> Rows:
     # Arithmetic on row numbers may use the size; that only matters if they reach an output.
     if any(isinstance(x.fact, Sized) for x in step.inputs) and not step.numbered_by:
         raise Unproven(USES_SIZE)
@@ -79,27 +87,13 @@ def _along(step: Step, axes: Any, shapes: Collection[int] = ()) -> Rows:
     return replace(rows, axis=rows.axis - dropped)
 
 
-@_rule(RULES, ops.reduce_sum, ops.reduce_prod, ops.reduce_max, ops.reduce_min, ops.reduce_join)
-@_rule(RULES, ops.reduce_logsumexp, ops.reduce_any, ops.reduce_all, ops.fft)
-def _along_axes(step: Step) -> Rows:
-    return _along(step, step.node.attrs["axes"])
+def _along_declared_axes(step: Step) -> Rows:
+    return _along(step, step.node.op.axes_along(step.node.attrs, step.inputs[0].data.ndim))
 
 
-@_rule(RULES, ops.softmax, ops.log_softmax, ops.argmax, ops.argmin, ops.top_k, ops.rfft)
-@_rule(RULES, ops.cumsum, ops.cumprod, ops.cumlogsumexp)
-def _along_axis(step: Step) -> Rows:
-    return _along(step, step.node.attrs["axis"])
-
-
-@_rule(RULES, ops.conv, ops.conv_transpose, ops.max_pool, ops.avg_pool)
-def _by_image(step: Step) -> Rows:
+@_rule(RULES, ops.conv_transpose)
+def _conv_transpose(step: Step) -> Rows:
     return _along(step, range(1, step.inputs[0].data.ndim), shapes=[2])
-
-
-@_rule(RULES, ops.determinant, ops.log_determinant, ops.cholesky, ops.lu, ops.qr)
-@_rule(RULES, ops.singular_values, ops.svd, ops.eigh)
-def _by_matrix(step: Step) -> Rows:
-    return _along(step, (-2, -1))
 
 
 @_rule(RULES, ops.bitcast)
@@ -129,7 +123,7 @@ def _matmul(step: Step) -> Rows:
         return _first_rows(step)
     if a.data.ndim == 1:
         return _along(replace(step, inputs=[b, a]), -2)
-    return broadcasting(step)
+    return _broadcasting(step)
 
 
 @_rule(RULES, ops.solve, ops.triangular_solve)
@@ -137,7 +131,7 @@ def _solve(step: Step) -> Rows:
     a, b = step.inputs
     if _has_rows_on(a, -2, -1) or _has_rows_on(b, -2):
         raise Unproven(COMBINES)
-    return broadcasting(step)
+    return _broadcasting(step)
 
 
 @_rule(RULES, ops.searchsorted)
@@ -171,9 +165,12 @@ def _numbering(step: Step) -> Rows:
     return Rows(0, run, described(step.node))
 
 
-@_rule(RULES, ops.reshape, ops.transpose, ops.expand_dims, ops.squeeze, ops.broadcast_to)
-@_rule(RULES, ops.tile, ops.ensure_shape)
-def _moved(step: Step, shapes: Collection[int] = (1,)) -> Rows | None:
+@_rule(RULES, ops.reshape, ops.broadcast_to, ops.tile)
+def _moved_to_shape(step: Step) -> Rows | None:
+    return _moved(step, [1])
+
+
+def _moved(step: Step, shapes: Collection[int] = ()) -> Rows | None:
     """Move the row numbers as the op moves the data, and see where they land."""
     _first_rows(step, shapes)
     x, *others = step.inputs
@@ -214,7 +211,7 @@ def _slice(step: Step) -> Rows | None:
 def _gathered(step: Step) -> Rows | None:
     x, indices = step.inputs
     if not isinstance(indices.fact, Rows):
-        return _moved(step, ())
+        return _moved(step)
     op, attrs, axis = step.node.op, step.node.attrs, indices.fact.axis
     paired = attrs.get("batch_dims", 0)
     if op is ops.gather_nd:

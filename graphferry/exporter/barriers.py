@@ -60,6 +60,6 @@ def insert_barriers(
 
 def _producer(x: Value) -> Node | None:
     """The node that computes the elements of `x`. Optimisers move or drop what only rearranges."""
-    while x.node and getattr(x.node.op, "moves", ()) == (0,):
+    while x.node and x.node.op.moves == (0,):
         x = x.node.inputs[0]
     return x.node

@@ -235,20 +235,12 @@ def _better(old: TensorType, new: TensorType) -> TensorType:
     )
 
 
-_WIDTH_MATTERS = ("bitcast", "cast", "left_shift", "right_shift", "population_count", "philox")
-_SIGN_IS_IRRELEVANT = (
-    *("add", "subtract", "multiply", "neg", "equals", "not_equals", "select", "matmul", "pad"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "nonzero"),
-    *("reduce_sum", "reduce_prod", "cumsum", "cumprod", "gather_nd", "gather_elements"),
-)
-
-
 def _widenings(op: Op, inputs: Sequence[Value]) -> Iterator[dict[DType, DType]]:
     """No change first; then each way to compute `op` in other dtypes with exactly the same result."""
     yield {}
-    if op.name in _WIDTH_MATTERS:
+    if op.depends_on_width:
         return
-    wraps = op.name in _SIGN_IS_IRRELEVANT or bool(getattr(op, "moves", ()))
+    wraps = op.modular or op.moves
     dtypes = {x.dtype for x in inputs if isinstance(x.type, TensorType)}
     floats = {dtype: FLOAT32 for dtype in dtypes if is_narrow_float(dtype)}
     # A condition has to stay bool, so bools are widened last.

@@ -151,7 +151,7 @@ def _foresee_entries(
         every = np.array(entries, object)
         numbers = np.where(known, every, 1).astype(INT64)
         return Foresight(partial=Partial(numbers, known, np.where(known, _NO_LABEL, every)))
-    carried = range(len(inputs)) if op.elementwise or op.moves == "all" else op.moves
+    carried = range(len(inputs)) if op.elementwise else op.moved(len(inputs))
     if not carried or not isinstance(type, TensorType) or type.dtype.kind not in "ib":
         return Foresight()
     if not any(inputs[i].partial or inputs[i].is_constant for i in carried) or not _is_small(type):

@@ -28,6 +28,7 @@ from graphferry.graph.dtypes import (
 from graphferry.graph.labels import with_labels
 from graphferry.graph.regions import Region
 from graphferry.graph.signatures import check_operands, checked_attributes
+from graphferry.graph.traits import Traits
 from graphferry.graph.types import format_shape, type_of
 
 __all__ = ["OPS", "Kind", "NoGradient", "Op", "composite", "primitive"]
@@ -58,7 +59,7 @@ class NoGradient:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Op:
+class Op(Traits):
     """An operation. Call it on arrays to compute, or on values to add a node.
 
     It has a kernel, a decomposition or both. A back end that lacks the op gets the decomposition.
@@ -95,10 +96,6 @@ class Op:
     """Whether its results never share memory with anything, so that a caller needs no copy."""
     is_registered: bool = True
     """False for an op that exists only inside a pass or an exporter, and is never saved."""
-    elementwise: bool = False
-    """Its inputs broadcast, and each output element depends on the matching input elements."""
-    moves: Sequence[int] | Literal["all"] = ()
-    """Inputs whose elements it only copies, which lets partly known shapes pass through it."""
     partial: Callable[..., Any] | None = None
     """`partial(*inputs)` gives the entries of the output, with `None` for each unknown one."""
     ufunc: np.ufunc | None = None
@@ -132,6 +129,12 @@ class Op:
     @cached_property
     def is_builtin(self) -> bool:
         return is_builtin(self.__wrapped__)
+
+    @property
+    def is_judged_by_parts(self) -> bool:
+        """Whether to learn what it does from its decomposition, since its traits may not say."""
+        has_traits = self.kernel and self.has_layout and self.is_builtin
+        return self.decomposition is not None and not has_traits
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -108,3 +108,14 @@ def rewrite(
         new = replay(graph, [builder.input(type) for type in types], rule, swap)
         names = {name: new[value] for name, value in graph.names.items()}
         return builder.finish([new[output] for output in graph.outputs], names)
+
+
+def decomposed(node: Node) -> tuple[Graph, list[Value]]:
+    """The decomposition of `node` as a graph, and the inputs of `node` that are its inputs."""
+    operands = [x for x in dict.fromkeys(node.inputs) if not x.is_constant]
+    with Builder(expands=lambda op: True, folds_weights=True) as builder:
+        inner = {x: builder.input(x.type) for x in operands}
+        for outer, x in inner.items():
+            x.known, x.partial = outer.known, outer.partial
+        result = node.op.expand([inner.get(x, x) for x in node.inputs], node.attrs)
+        return builder.finish(result if node.returns_tuple else [result]), operands

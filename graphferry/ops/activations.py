@@ -10,11 +10,16 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import Array
+from graphferry.graph.traits import ABSOLUTE
 from graphferry.ops.elementwise import unary
 from graphferry.ops.rules import Sample, floats, ints, normalize_axis, require, sample
 
-sigmoid = unary("sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: g * y * (1 - y))
-softplus = unary("softplus", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x), "f")
+sigmoid = unary(
+    "sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, y, x: g * y * (1 - y), accuracy=ABSOLUTE
+)
+softplus = unary(
+    "softplus", lambda x: np.logaddexp(x, 0), lambda g, y, x: g * sigmoid(x), "f", accuracy=ABSOLUTE
+)
 
 
 def _shifted(x: Array, axis: int) -> Array:
@@ -38,6 +43,7 @@ def _axis_samples() -> list[Any]:
     grad=lambda g, y, x, axis: y * (g - ops.reduce_sum(g * y, axis, keepdims=True)),
     samples=_axis_samples,
     widens=True,
+    along="axis",
 )
 def softmax(x: Array, /, axis: int = -1) -> Array:
     powers = _shifted(x, axis)
@@ -52,6 +58,8 @@ def softmax(x: Array, /, axis: int = -1) -> Array:
     grad=lambda g, y, x, axis: g - ops.exp(y) * ops.reduce_sum(g, axis, keepdims=True),
     samples=_axis_samples,
     widens=True,
+    along="axis",
+    accuracy=ABSOLUTE,
 )
 def log_softmax(x: Array, /, axis: int = -1) -> Array:
     shifted = _shifted(x, axis)

@@ -11,6 +11,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT32, STRING, Array
+from graphferry.graph.traits import EXACT, Within
 from graphferry.ops.rules import floats, require, sample
 
 
@@ -32,6 +33,8 @@ def _sample_wav() -> Array:
     types=_decode_wav_types,
     grad=NoGradient("its input is a string"),
     samples=lambda: [sample(_sample_wav())],
+    accuracy=EXACT,
+    domain={0: Within(being=["sound"])},
 )
 def decode_wav(contents: Array, /) -> tuple[Array, Array]:
     """A 16-bit PCM file's samples by channels, between -1 and 1, and its sample rate."""

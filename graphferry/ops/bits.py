@@ -7,23 +7,29 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import STRING, Array, DType, dtype_name
+from graphferry.graph.traits import COUNT, EXACT
 from graphferry.graph.types import Shape, format_shape
 from graphferry.ops.elementwise import binary, unary
 from graphferry.ops.rules import DISCRETE, ints, sample
 
-bitwise_and = binary("bitwise_and", np.bitwise_and, DISCRETE, "i")
-bitwise_or = binary("bitwise_or", np.bitwise_or, DISCRETE, "i")
-bitwise_xor = binary("bitwise_xor", np.bitwise_xor, DISCRETE, "i")
-bitwise_not = unary("bitwise_not", np.invert, DISCRETE, "i")
+bitwise_and = binary("bitwise_and", np.bitwise_and, DISCRETE, "i", modular=True)
+bitwise_or = binary("bitwise_or", np.bitwise_or, DISCRETE, "i", modular=True)
+bitwise_xor = binary("bitwise_xor", np.bitwise_xor, DISCRETE, "i", modular=True)
+bitwise_not = unary("bitwise_not", np.invert, DISCRETE, "i", modular=True)
 # A shift by the width or more moves every bit out. A signed right shift copies the sign in.
-left_shift = binary("left_shift", np.left_shift, DISCRETE, "i")
-right_shift = binary("right_shift", np.right_shift, DISCRETE, "i")
+left_shift = binary(
+    "left_shift", np.left_shift, DISCRETE, "i", depends_on_width=True, domain={1: COUNT}
+)
+right_shift = binary(
+    "right_shift", np.right_shift, DISCRETE, "i", depends_on_width=True, domain={1: COUNT}
+)
 population_count = unary(
     "population_count",
     lambda x: np.bitwise_count(x.view(f"u{x.itemsize}")),
     DISCRETE,
     "i",
     result=lambda dtype: np.dtype(np.uint8),
+    depends_on_width=True,
 )
 
 
@@ -53,6 +59,9 @@ def _bitcast_types(x: Value, dtype: DType) -> TensorType:
     grad=NoGradient("it reads bits as another type"),
     simplify=lambda x, dtype: x if x.dtype == dtype else None,
     samples=lambda: [sample(ints(3, 2), dtype=dtype) for dtype in ("uint8", "uint32", "int64")],
+    accuracy=EXACT,
+    discontinuous=True,
+    depends_on_width=True,
 )
 def bitcast(x: Array, /, dtype: DType) -> Array:
     """The same bytes as `dtype`. A narrower one adds a last axis, and a wider one consumes it."""

@@ -7,6 +7,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Value, composite
 from graphferry.graph.dtypes import Array, DType, is_complex, real_dtype
+from graphferry.graph.traits import EXACT
 from graphferry.ops.elementwise import binary, unary
 from graphferry.ops.rules import Sample, complexes, floats, sample
 
@@ -31,7 +32,7 @@ def _from_parts_grad(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Val
     return real(g), -imag(g)
 
 
-imag = unary("imag", np.imag, _imag_grad, "c", result=real_dtype)
+imag = unary("imag", np.imag, _imag_grad, "c", result=real_dtype, accuracy=EXACT)
 complex_from_parts = binary("complex", _from_parts, _from_parts_grad, "f", result=_complex_dtype)
 
 

@@ -29,7 +29,14 @@ def _reduction_samples() -> list[Any]:
     return [sample(ints(2, 3, low=0, high=2), axes=1), sample(floats(2, 0)), sample(floats(2, 3))]
 
 
-@composite("countNonZero", kind=Kind.REDUCE_LONG, number=0, samples=_reduction_samples)
+@composite(
+    "countNonZero",
+    kind=Kind.REDUCE_LONG,
+    number=0,
+    samples=_reduction_samples,
+    along="axes",
+    reduces=True,
+)
 def count_nonzero(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
     """How many elements are not zero, or not empty strings. NaN counts, and -0.0 does not."""
     return _count(is_nonzero(x), axes, keepdims)

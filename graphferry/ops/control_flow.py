@@ -236,6 +236,8 @@ def _excerpt(detail: Array) -> str:
     grad=lambda g, y, x: None,
     samples=lambda: [sample(np.arange(3))],
     elementwise=True,
+    moves=(0,),
+    never_fails=True,
 )
 def stop_gradient(x: Array, /) -> Array:
     """`x`, as a constant for gradients."""

@@ -17,6 +17,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import OPS, Shape, TensorType, Value, constant, current_builder, primitive
 from graphferry.graph.dtypes import Array, Integers, is_integer
+from graphferry.graph.traits import IMAGE_AXES
 from graphferry.graph.types import compatible, format_shape, merge_shapes
 from graphferry.ops.products import exact_float_dtype
 from graphferry.ops.rules import floats, ints, require, sample
@@ -197,6 +198,7 @@ def _transpose_grad(g: Value, x: Value, y: Value, w: Value, shape: Value, **attr
     samples=lambda: [sample(x, w, **attrs) for x, w, _, attrs in _calls()],
     same="all",
     widens=True,
+    along=IMAGE_AXES,
 )
 def conv(
     x: Array,

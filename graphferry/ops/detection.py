@@ -11,6 +11,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import INT64, Array, Integers
+from graphferry.graph.traits import FRACTION, SIZE, Within
 from graphferry.graph.types import format_shape
 from graphferry.ops.rules import floats, require, sample
 
@@ -83,6 +84,7 @@ def _suppression_types(
     ],
     same=(0, 1, 3, 4, 5),
     widens=True,
+    domain={1: Within(being=["distinct"]), 2: SIZE, 3: FRACTION},
 )
 def non_max_suppression(
     boxes: Array,

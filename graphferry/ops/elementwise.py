@@ -23,6 +23,7 @@ from graphferry.graph.dtypes import (
     real_dtype,
     zeros,
 )
+from graphferry.graph.traits import ABSOLUTE, EXACT, NONZERO, POSITIVE, UNIT, Within
 from graphferry.graph.types import broadcast_shapes
 from graphferry.ops.rules import DISCRETE, bools, complexes, floats, ints, require, sample
 
@@ -37,7 +38,7 @@ def unary(
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
 ) -> Op:
-    """Declare an op of one input, of the dtype `kinds`. Samples are drawn from `within`."""
+    """Declare an op of one input, of the dtype `kinds`. Samples lie in its domain, or `within`."""
 
     def types(x: Value) -> TensorType:
         require(x, kinds)
@@ -51,8 +52,9 @@ def unary(
         kernel=run,
         types=types,
         grad=grad,
-        samples=lambda: [sample(x) for x in _operands(kinds, (2, 3), within, seed=0)],
+        samples=lambda: [sample(x) for x in _operands(kinds, (2, 3), 0, within, declaration)],
         elementwise=True,
+        never_fails=True,
         widens=True,
         ufunc=kernel if isinstance(kernel, np.ufunc) else None,
         **declaration,
@@ -79,7 +81,8 @@ def binary(
         return _narrowed(kernel(a, b), result(a.dtype))
 
     def samples() -> list[Any]:
-        left, right = _operands(kinds, (2, 1, 3), within, 0), _operands(kinds, (4, 1), within, 1)
+        left = _operands(kinds, (2, 1, 3), 0, within, declaration)
+        right = _operands(kinds, (4, 1), 1, within, declaration)
         return [sample(a, b) for a, b in zip(left, right, strict=True)]
 
     return Op(
@@ -90,6 +93,7 @@ def binary(
         samples=samples,
         same="all",
         elementwise=True,
+        never_fails=True,
         widens=True,
         ufunc=kernel if isinstance(kernel, np.ufunc) else None,
         **declaration,
@@ -102,14 +106,22 @@ def _narrowed(y: Any, dtype: DType) -> Any:
 
 
 def _operands(
-    kinds: str, shape: tuple[int, ...], within: tuple[float, float], seed: int
+    kinds: str,
+    shape: tuple[int, ...],
+    position: int,
+    within: tuple[float, float],
+    declaration: dict[str, Any],
 ) -> list[Array]:
-    real = floats(*shape, low=within[0], high=within[1], seed=seed)
+    if domain := declaration.get("domain", {}).get(position):
+        # An open end is cut off, and the other is kept from the pole that lies beyond it.
+        low = max(domain.low, 0) + 0.5
+        within = (domain.low, domain.high) if domain.high < np.inf else (low, low + 1.5)
+    real = floats(*shape, low=within[0], high=within[1], seed=position)
     by_kind = {
         "f": real,
         "c": real + 1j * floats(*shape, seed=2),
-        "i": ints(*shape, low=1, high=5, seed=seed),
-        "b": bools(*shape, seed=seed),
+        "i": ints(*shape, low=1, high=5, seed=position),
+        "b": bools(*shape, seed=position),
         "s": np.full(shape, b"ab", STRING),
     }
     return [by_kind[kind] for kind in kinds]
@@ -152,34 +164,72 @@ def _chosen_grad(first_wins: Value, g: Value) -> tuple[Value, Value]:
     return select(first_wins, g, 0), select(first_wins, 0, g)
 
 
-_POSITIVE = (0.5, 2.0)
-_UNIT = (-0.9, 0.9)
-
-add = binary("add", np.add, lambda g, y, a, b: (g, g), "ifcs")
-subtract = binary("subtract", np.subtract, lambda g, y, a, b: (g, -g))
-multiply = binary("multiply", np.multiply, lambda g, y, a, b: (g * b, g * a))
-divide = binary(
-    "divide", _checked_division(_divide), lambda g, y, a, b: (g / b, -g * y / b), within=_POSITIVE
+add = binary("add", np.add, lambda g, y, a, b: (g, g), "ifcs", commutative=True, modular=True)
+subtract = binary("subtract", np.subtract, lambda g, y, a, b: (g, -g), modular=True)
+multiply = binary(
+    "multiply", np.multiply, lambda g, y, a, b: (g * b, g * a), commutative=True, modular=True
 )
-floor_div = binary("floordiv", _checked_division(_floor_divide), _flat, "if", within=_POSITIVE)
+divide = binary(
+    "divide",
+    _checked_division(_divide),
+    lambda g, y, a, b: (g / b, -g * y / b),
+    domain={1: NONZERO},
+)
+floor_div = binary(
+    "floordiv",
+    _checked_division(_floor_divide),
+    _flat,
+    "if",
+    discontinuous=True,
+    domain={1: NONZERO},
+)
 floor_mod = binary(
-    "floormod", _checked_division(np.mod), lambda g, y, a, b: (g, -g * (a // b)), "if"
+    "floormod",
+    _checked_division(np.mod),
+    lambda g, y, a, b: (g, -g * (a // b)),
+    "if",
+    discontinuous=True,
+    domain={1: NONZERO},
 )
 truncate_mod = binary(
-    "fmod", _checked_division(np.fmod), lambda g, y, a, b: (g, g * rint((y - a) / b)), "if"
+    "fmod",
+    _checked_division(np.fmod),
+    lambda g, y, a, b: (g, g * rint((y - a) / b)),
+    "if",
+    discontinuous=True,
+    domain={1: NONZERO},
 )
-pow = binary("pow", np.power, _pow_grad, within=_POSITIVE)
-maximum = binary("maximum", np.maximum, lambda g, y, a, b: _chosen_grad(a >= b, g), "if")
-minimum = binary("minimum", np.minimum, lambda g, y, a, b: _chosen_grad(a <= b, g), "if")
+pow = binary("pow", np.power, _pow_grad, within=(0.5, 2.0))
+maximum = binary(
+    "maximum",
+    np.maximum,
+    lambda g, y, a, b: _chosen_grad(a >= b, g),
+    "if",
+    commutative=True,
+    accuracy=EXACT,
+)
+minimum = binary(
+    "minimum",
+    np.minimum,
+    lambda g, y, a, b: _chosen_grad(a <= b, g),
+    "if",
+    commutative=True,
+    accuracy=EXACT,
+)
 atan2 = binary(
     "atan2",
     np.arctan2,
     lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     "f",
+    discontinuous=True,
 )
 
-equal = binary("equals", np.equal, DISCRETE, "bifcs", result=_to_bool)
-not_equal = binary("not_equals", np.not_equal, DISCRETE, "bifcs", result=_to_bool)
+equal = binary(
+    "equals", np.equal, DISCRETE, "bifcs", result=_to_bool, commutative=True, modular=True
+)
+not_equal = binary(
+    "not_equals", np.not_equal, DISCRETE, "bifcs", result=_to_bool, commutative=True, modular=True
+)
 less = binary("less", np.less, DISCRETE, "if", result=_to_bool)
 less_equal = binary("less_equal", np.less_equal, DISCRETE, "if", result=_to_bool)
 greater = binary("greater", np.greater, DISCRETE, "if", result=_to_bool)
@@ -195,29 +245,48 @@ is_nan = unary(
     "isnan", np.isnan, DISCRETE, "f", result=_to_bool, kind=Kind.TRANSFORM_BOOL, number=2
 )
 
-neg = unary("neg", np.negative, lambda g, y, x: -g, "ifc")
-abs = unary("abs", np.abs, lambda g, y, x: g * sign(x), "ifc", result=real_dtype)
-sign: Op = unary("sign", np.sign, _flat, "ifc")
-floor = unary("floor", np.floor, _flat, "f")
-ceil = unary("ceil", np.ceil, _flat, "f")
-rint: Op = unary("rint", np.rint, _flat, "f")
-sqrt = unary("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, within=_POSITIVE)
+neg = unary("neg", np.negative, lambda g, y, x: -g, "ifc", accuracy=EXACT, modular=True)
+abs = unary("abs", np.abs, lambda g, y, x: g * sign(x), "ifc", result=real_dtype, accuracy=EXACT)
+sign: Op = unary("sign", np.sign, _flat, "ifc", accuracy=EXACT, discontinuous=True)
+floor = unary("floor", np.floor, _flat, "f", accuracy=EXACT, discontinuous=True)
+ceil = unary("ceil", np.ceil, _flat, "f", accuracy=EXACT, discontinuous=True)
+rint: Op = unary("rint", np.rint, _flat, "f", accuracy=EXACT, discontinuous=True)
+sqrt = unary("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, domain={0: POSITIVE})
 exp: Op = unary("exp", np.exp, lambda g, y, x: g * y)
-expm1 = unary("expm1", np.expm1, lambda g, y, x: g * (y + 1))
-log = unary("log", np.log, lambda g, y, x: g / x, within=_POSITIVE)
-log1p = unary("log1p", np.log1p, lambda g, y, x: g / (1 + x), within=_POSITIVE)
-sin = unary("sin", np.sin, lambda g, y, x: g * cos(x))
-cos: Op = unary("cos", np.cos, lambda g, y, x: -g * sin(x))
-tan = unary("tan", np.tan, lambda g, y, x: g * (1 + y * y), within=_UNIT)
-asin = unary("asin", np.arcsin, lambda g, y, x: g / sqrt(1 - x * x), within=_UNIT)
-acos = unary("acos", np.arccos, lambda g, y, x: -g / sqrt(1 - x * x), within=_UNIT)
+expm1 = unary("expm1", np.expm1, lambda g, y, x: g * (y + 1), accuracy=ABSOLUTE)
+log = unary("log", np.log, lambda g, y, x: g / x, domain={0: POSITIVE})
+log1p = unary(
+    "log1p", np.log1p, lambda g, y, x: g / (1 + x), accuracy=ABSOLUTE, domain={0: POSITIVE}
+)
+sin = unary("sin", np.sin, lambda g, y, x: g * cos(x), accuracy=ABSOLUTE)
+cos: Op = unary("cos", np.cos, lambda g, y, x: -g * sin(x), accuracy=ABSOLUTE)
+tan = unary("tan", np.tan, lambda g, y, x: g * (1 + y * y), within=(-0.9, 0.9))
+asin = unary(
+    "asin", np.arcsin, lambda g, y, x: g / sqrt(1 - x * x), discontinuous=True, domain={0: UNIT}
+)
+acos = unary(
+    "acos", np.arccos, lambda g, y, x: -g / sqrt(1 - x * x), discontinuous=True, domain={0: UNIT}
+)
 atan = unary("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
-sinh = unary("sinh", np.sinh, lambda g, y, x: g * cosh(x))
+sinh = unary("sinh", np.sinh, lambda g, y, x: g * cosh(x), accuracy=ABSOLUTE)
 cosh: Op = unary("cosh", np.cosh, lambda g, y, x: g * sinh(x))
-tanh = unary("tanh", np.tanh, lambda g, y, x: g * (1 - y * y))
-asinh = unary("asinh", np.arcsinh, lambda g, y, x: g / sqrt(x * x + 1))
-acosh = unary("acosh", np.arccosh, lambda g, y, x: g / sqrt(x * x - 1), within=(1.5, 3.0))
-atanh = unary("atanh", np.arctanh, lambda g, y, x: g / (1 - x * x), within=_UNIT)
+tanh = unary("tanh", np.tanh, lambda g, y, x: g * (1 - y * y), accuracy=ABSOLUTE)
+asinh = unary("asinh", np.arcsinh, lambda g, y, x: g / sqrt(x * x + 1), accuracy=ABSOLUTE)
+acosh = unary(
+    "acosh",
+    np.arccosh,
+    lambda g, y, x: g / sqrt(x * x - 1),
+    discontinuous=True,
+    domain={0: Within(1.05)},
+)
+atanh = unary(
+    "atanh",
+    np.arctanh,
+    lambda g, y, x: g / (1 - x * x),
+    accuracy=ABSOLUTE,
+    discontinuous=True,
+    domain={0: UNIT},
+)
 
 
 def _cast_types(x: Value, dtype: DType) -> TensorType:
@@ -237,6 +306,8 @@ def _cast_grad(g: Value, y: Value, x: Value, dtype: DType) -> Value:
     simplify=lambda x, dtype: x if x.dtype == dtype else None,
     samples=lambda: [sample(floats(3), dtype="int32"), sample(ints(3), dtype="float16")],
     elementwise=True,
+    depends_on_width=True,
+    never_fails=True,
 )
 def cast(x: Array, /, dtype: DType) -> Array:
     """Floats become integers by truncation, and complex numbers become real by their real part."""
@@ -268,6 +339,9 @@ def _select_types(condition: Value, a: Value, b: Value) -> TensorType:
     samples=lambda: [sample(bools(2, 3), floats(3), floats(2, 1))],
     same=(1, 2),
     elementwise=True,
+    accuracy=EXACT,
+    modular=True,
+    never_fails=True,
 )
 def select(condition: Array, a: Array, b: Array, /) -> Array:
     """`a` where `condition` holds, and `b` elsewhere."""
@@ -279,7 +353,7 @@ def square(x: Value, /) -> Value:
     return x * x
 
 
-@composite("reciprocal", samples=lambda: [sample(floats(2, 3))])
+@composite("reciprocal", samples=lambda: [sample(floats(2, 3))], domain={0: NONZERO})
 def reciprocal(x: Value, /) -> Value:
     return 1 / x
 

@@ -11,6 +11,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import INT64, Array, as_array, as_dtype
+from graphferry.graph.traits import EXACT
 from graphferry.ops.rules import require, sample
 
 _LISTS = ("string", "float32", "int64")
@@ -71,6 +72,7 @@ def _types(
             dtypes=("int64", "string"),
         )
     ],
+    accuracy=EXACT,
 )
 def parse_example(
     records: Array, /, keys: Sequence[str], dtypes: Sequence[str], dense: Sequence[str] = ()

@@ -10,6 +10,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.graph import TensorType, Value, primitive
 from graphferry.graph.dtypes import FLOAT32, Array, DType, as_array
+from graphferry.graph.traits import Within
 from graphferry.limits import check_limit
 from graphferry.ops.rules import DISCRETE, require, sample
 
@@ -135,6 +136,7 @@ def _decode_types(
     types=_decode_types,
     grad=DISCRETE,
     samples=lambda: [sample(as_array(_ONE_PIXEL_GIF), channels=3)],
+    domain={0: Within(being=["image"])},
 )
 def decode_image(
     contents: Array,
@@ -174,6 +176,7 @@ def _stream_types(stream: Value, grey: bool) -> TensorType:
     types=_stream_types,
     grad=DISCRETE,
     samples=lambda: [sample(np.frombuffer(b"P6 1 1 255 abc", _UINT8), grey=True)],
+    domain={0: Within(being=["image"])},
 )
 def decode_image_stream(stream: Array, /, grey: bool = False) -> Array:
     """The 8-bit RGB or grey pixels of a file's bytes, or no pixels if they cannot be decoded.

@@ -15,6 +15,7 @@ from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import INT64, Array, Integers
 from graphferry.graph.labels import Capped
 from graphferry.graph.op import as_value
+from graphferry.graph.traits import Within
 from graphferry.graph.types import format_shape, merge_shapes
 from graphferry.ops.rules import DISCRETE, bools, floats, ints, normalize_axis, require, sample
 
@@ -74,6 +75,7 @@ def _slice_grad(
         sample(floats(4), [7], [2], [1], axes=(0,)),
     ],
     moves=(0,),
+    domain={3: Within(1, 2, ["whole"])},
 )
 def strided_slice(
     x: Array, starts: Integers, stops: Integers, steps: Integers, /, axes: Sequence[int]
@@ -245,6 +247,7 @@ def _coordinates(x: Array, indices: Array, batch_dims: int, wrap: bool) -> tuple
         sample(floats(2, 3, 4), ints(2, 5, 1, low=0, high=3), batch_dims=1),
         sample(floats(3), ints(2, 0)),
     ],
+    moves=(0,),
 )
 def gather_nd(x: Array, indices: Array, /, batch_dims: int = 0, wrap: bool = True) -> Any:
     """Slices of `x` at the coordinates that lie along the last axis of `indices`."""
@@ -265,6 +268,7 @@ def _gather_elements_types(x: Value, indices: Value, axis: int) -> TensorType:
     types=_gather_elements_types,
     grad=_gathered_grad,
     samples=lambda: [sample(floats(3, 4), ints(2, 5, low=-4, high=4), axis=1)],
+    moves=(0,),
 )
 def gather_elements(x: Array, indices: Array, /, axis: int = 0) -> Any:
     """The element of `x` at each position of `indices`, with its `axis` coordinate replaced."""
@@ -362,6 +366,7 @@ def scatter_elements(
     types=lambda x: TensorType(INT64, (None, x.rank)),
     grad=DISCRETE,
     samples=lambda: [sample(bools(2, 3)), sample(floats())],
+    modular=True,
 )
 def nonzero(x: Array, /) -> Array:
     """The coordinates of the non-zero elements, one row each, in row-major order."""

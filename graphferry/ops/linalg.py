@@ -11,6 +11,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, Shape, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import INT64, Array, is_float, real_dtype
+from graphferry.graph.traits import ITERATIVE, MATRIX_AXES
 from graphferry.graph.types import Dim, broadcast_shapes, compatible, format_shape
 from graphferry.ops.rotations import JACOBI_COLUMNS, jacobi_svd, shifted_qr_eigh
 from graphferry.ops.rules import floats, require, sample
@@ -152,6 +153,7 @@ def _log_determinant_grad(g: Value, x: Value) -> Value:
     grad=lambda g, y, x: _log_determinant_grad(g * y, x),
     samples=_square_samples,
     widens=True,
+    along=MATRIX_AXES,
 )
 def determinant(x: Array, /) -> Array:
     return np.asarray(np.linalg.det(x))
@@ -163,6 +165,7 @@ def determinant(x: Array, /) -> Array:
     grad=lambda g, y, x: _log_determinant_grad(g[1], x),
     samples=_square_samples,
     widens=True,
+    along=MATRIX_AXES,
 )
 def log_determinant(x: Array, /) -> tuple[Array, Array]:
     """The sign of the determinant, and the logarithm of its magnitude."""
@@ -182,7 +185,12 @@ def _cholesky_grad(g: Value, y: Value, x: Value) -> Value:
 
 
 @primitive(
-    "cholesky", types=_cholesky_types, grad=_cholesky_grad, samples=_square_samples, widens=True
+    "cholesky",
+    types=_cholesky_types,
+    grad=_cholesky_grad,
+    samples=_square_samples,
+    widens=True,
+    along=MATRIX_AXES,
 )
 def cholesky(x: Array, /) -> Array:
     """The lower factor, from the lower triangle. It is NaN for a matrix that is not definite."""
@@ -206,6 +214,7 @@ def _lu_types(x: Value) -> tuple[TensorType, TensorType]:
     grad=NoGradient("no rule is written for the factors; solve and determinant have one"),
     samples=_square_samples,
     widens=True,
+    along=MATRIX_AXES,
 )
 def lu(x: Array, /) -> tuple[Array, Array]:
     """L (without its unit diagonal) and U in one matrix, and the order of the rows in `L @ U`."""
@@ -239,6 +248,7 @@ def _qr_types(x: Value, full: bool) -> tuple[TensorType, TensorType]:
     grad=NoGradient("no rule is written for the factors"),
     samples=lambda: [sample(floats(2, 4, 3)), sample(floats(4, 3), full=True)],
     widens=True,
+    along=MATRIX_AXES,
 )
 def qr(x: Array, /, full: bool = False) -> tuple[Array, Array]:
     """Q and R, by Householder reflections. With `full`, Q is square."""
@@ -268,6 +278,8 @@ def _singular_values_grad(g: Value, y: Value, x: Value) -> Value:
     grad=_singular_values_grad,
     samples=lambda: [sample(floats(2, 4, 3)), sample(floats(2, 3))],
     widens=True,
+    along=MATRIX_AXES,
+    accuracy=ITERATIVE,
 )
 def singular_values(x: Array, /) -> Array:
     """From the largest to the smallest."""
@@ -310,6 +322,8 @@ def _svd_grad(
         sample(floats(2, 3, 4), eigen_signs=True),
     ],
     widens=True,
+    along=MATRIX_AXES,
+    accuracy=ITERATIVE,
 )
 def svd(x: Array, /, full: bool = False, eigen_signs: bool = False) -> tuple[Array, ...]:
     """`s`, `u` and `v`, with `x = u @ diag(s) @ adjoint(v)`. With `full`, both are square.
@@ -350,6 +364,8 @@ def _eigh_grad(
     grad=_eigh_grad,
     samples=lambda: [sample(_definite(2)), sample(_definite(), eigen_signs=True)],
     widens=True,
+    along=MATRIX_AXES,
+    accuracy=ITERATIVE,
 )
 def eigh(x: Array, /, eigen_signs: bool = False) -> tuple[Array, Array]:
     """The rising eigenvalues, and eigenvectors as columns, from a Hermitian lower triangle.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphferry import ops
 from graphferry.graph import Value, composite
+from graphferry.graph.traits import POSITIVE
 from graphferry.ops.rules import Axes, floats, sample
 
 
@@ -37,6 +38,7 @@ def moments(x: Value, /, axes: Axes = None, keepdims: bool = False) -> tuple[Val
         ),
         sample(floats(2, 3), floats(2, 1), floats(2, 1, low=0.1), floats(), floats(3), epsilon=0.1),
     ],
+    domain={2: POSITIVE},
 )
 def batch_norm(
     x: Value, mean: Value, variance: Value, scale: Value, offset: Value, /, epsilon: float = 1e-5

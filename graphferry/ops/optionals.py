@@ -18,6 +18,7 @@ from graphferry.graph import (
     primitive,
 )
 from graphferry.graph.dtypes import BOOL, Array, DType
+from graphferry.graph.traits import EXACT
 from graphferry.ops.rules import DISCRETE, floats, sample
 
 _UNDIFFERENTIATED = NoGradient("optional values are not differentiated")
@@ -70,6 +71,7 @@ def optional_has_value(x: Any, /) -> Array:
     grad=_UNDIFFERENTIATED,
     simplify=lambda x: x if _is_certain(x) else None,
     samples=lambda: [sample(floats(2))],
+    accuracy=EXACT,
 )
 def optional_value(x: Any, /) -> Any:
     if x is None:

@@ -10,6 +10,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import INT64, Array
+from graphferry.graph.traits import EXACT, Within
 from graphferry.graph.types import merge_shapes
 from graphferry.ops.rules import DISCRETE, floats, ints, normalize_axis, require, sample
 
@@ -59,6 +60,8 @@ def _best(x: Array, k: int, largest: bool) -> Array:
         sample(ints(3), 0),
     ],
     widens=True,
+    along="axis",
+    accuracy=EXACT,
 )
 def top_k(x: Array, k: Array, /, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest or smallest elements along `axis`, best first, and their indices.
@@ -101,6 +104,7 @@ def _unique_grad(g: Any, y: Any, x: Value, axis: int, ascending: bool) -> Value:
         sample(floats(0, 2)),
     ],
     widens=True,
+    accuracy=EXACT,
 )
 def unique(x: Array, /, axis: int = 0, ascending: bool = False) -> tuple[Array, ...]:
     """The distinct slices along `axis`, in order of appearance unless `ascending`.
@@ -143,6 +147,7 @@ def _search_types(rows: Value, values: Value, right: bool) -> TensorType:
     ],
     same="all",
     widens=True,
+    domain={0: Within(being=["sorted"])},
 )
 def searchsorted(rows: Array, values: Array, /, right: bool = False) -> Array:
     """How many elements of an ascending row are below each value, or with `right` not above it.

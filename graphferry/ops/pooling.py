@@ -13,6 +13,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import Array, DType, is_float, lowest
+from graphferry.graph.traits import EXACT, IMAGE_AXES, SUMMED
 from graphferry.ops.rules import Sample, floats, ints, require, sample
 from graphferry.ops.windows import (
     Padding,
@@ -93,6 +94,8 @@ def _max_pool_grad(g: Value, y: Value, x: Value, **attrs: Any) -> Value:
     types=lambda x, finite, **attrs: _pool_types(x, "if", **attrs),
     grad=_max_pool_grad,
     samples=lambda: [*_pool_samples(), sample(ints(1, 3, 2), window=(2,), padding="same_lower")],
+    along=IMAGE_AXES,
+    accuracy=EXACT,
 )
 def max_pool(
     x: Array,
@@ -173,6 +176,8 @@ def _avg_pool_grad(
     grad=_avg_pool_grad,
     samples=lambda: [*_pool_samples(), *_pool_samples(count_include_pad=True)],
     widens=True,
+    along=IMAGE_AXES,
+    accuracy=SUMMED,
 )
 def avg_pool(
     x: Array,

@@ -62,6 +62,8 @@ def exact_float_dtype(a: Array, b: Array, terms: int) -> type | None:
     ],
     same="all",
     widens=True,
+    modular=True,
+    never_fails=True,
 )
 def matmul(a: Array, b: Array, /) -> Array:
     """`a @ b`, by NumPy's rules."""

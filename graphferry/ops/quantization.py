@@ -10,6 +10,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, Value, composite
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, finite_range
+from graphferry.graph.traits import POSITIVE, Within
 from graphferry.ops.rules import floats, sample
 
 
@@ -77,6 +78,7 @@ def _fake_quantize_grad(
             by_reciprocal=True,
         ),
     ],
+    domain={1: Within(-2, -0.05), 2: POSITIVE},
 )
 def fake_quantize(
     x: Value,

@@ -17,6 +17,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array, DType, dtype_name, is_float
 from graphferry.graph.randomness import generator
+from graphferry.graph.traits import SIZE
 from graphferry.graph.types import merge_shapes
 from graphferry.ops.rules import DISCRETE, floats, like_input, require, sample
 
@@ -59,7 +60,7 @@ _DRAWN: dict[str, Any] = {
 }
 
 
-@primitive("random_uniform", **_DRAWN)
+@primitive("random_uniform", **_DRAWN, domain={0: SIZE})
 def random_uniform(shape: Array, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Array:
     """Uniform from 0 up to, and excluding, 1."""
     sizes = shape.ravel().tolist()
@@ -70,7 +71,7 @@ def random_uniform(shape: Array, /, dtype: DType = FLOAT32, seed: Seed = ()) -> 
     return np.asarray(generator().integers(steps, size=sizes) / steps).astype(dtype)
 
 
-@primitive("random_normal", **_DRAWN)
+@primitive("random_normal", **_DRAWN, domain={0: SIZE})
 def random_normal(shape: Array, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Array:
     """Normal, with mean 0 and deviation 1."""
     wide = FLOAT64 if dtype == FLOAT64 else FLOAT32
@@ -107,7 +108,9 @@ def random_poisson(rate: Array, /, seed: Seed = ()) -> Array:
     return np.where(is_countable, draws, rate).astype(rate.dtype)
 
 
-@composite("truncated_normal", samples=lambda: [sample([4, 50])], grad=_DRAWN["grad"])
+@composite(
+    "truncated_normal", samples=lambda: [sample([4, 50])], grad=_DRAWN["grad"], domain={0: SIZE}
+)
 def truncated_normal(shape: Value, /, dtype: DType = FLOAT32, seed: Seed = ()) -> Value:
     """Standard normal, with each value further than 2 from the mean drawn again."""
     return ops.while_loop(
@@ -151,6 +154,7 @@ def _philox_types(shape: Value, key: Value, counter: Value) -> TensorType:
     types=_philox_types,
     grad=DISCRETE,
     samples=lambda: [sample([2, 3], np.array([7], _UINT64), np.array([2**64 - 1, 5], _UINT64))],
+    depends_on_width=True,
 )
 def philox(shape: Array, key: Array, counter: Array, /) -> Array:
     """The uint32 stream of Philox-4x32-10 (Salmon et al., 2011), from a 128-bit `counter` on.

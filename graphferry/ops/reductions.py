@@ -31,6 +31,7 @@ from graphferry.graph.dtypes import (
     is_narrow_float,
     lowest,
 )
+from graphferry.graph.traits import ABSOLUTE, EXACT, SUMMED
 from graphferry.ops.rules import (
     DISCRETE,
     Axes,
@@ -106,6 +107,8 @@ def _reduction(
         grad=kept_grad if callable(grad) else grad,
         simplify=simplify,
         samples=samples,
+        along="axes",
+        reduces=True,
         widens=True,
         **declaration,
     )
@@ -140,24 +143,30 @@ def _logsumexp(x: Array, axes: tuple[int, ...]) -> Array:
     return np.log(_sum(np.asarray(np.exp(x - peak)), axes)) + peak
 
 
-reduce_sum = _reduction("reduce_sum", _sum, _sum_grad, "ifc")
+reduce_sum = _reduction("reduce_sum", _sum, _sum_grad, "ifc", accuracy=SUMMED, modular=True)
 reduce_prod = _reduction(
-    "reduce_prod", lambda x, axes: np.prod(x, axes, x.dtype, keepdims=True), _prod_grad, "ifc"
+    "reduce_prod",
+    lambda x, axes: np.prod(x, axes, x.dtype, keepdims=True),
+    _prod_grad,
+    "ifc",
+    modular=True,
 )
 reduce_max = _reduction(
     "reduce_max",
     lambda x, axes: np.maximum.reduce(x, axes, keepdims=True, initial=lowest(x.dtype)),
     _extreme_grad,
     "if",
+    accuracy=EXACT,
 )
 reduce_min = _reduction(
     "reduce_min",
     lambda x, axes: np.minimum.reduce(x, axes, keepdims=True, initial=highest(x.dtype)),
     _extreme_grad,
     "if",
+    accuracy=EXACT,
 )
 reduce_logsumexp = _reduction(
-    "reduce_logsumexp", _logsumexp, lambda g, y, x, axes: g * ops.exp(x - y), "f"
+    "reduce_logsumexp", _logsumexp, lambda g, y, x, axes: g * ops.exp(x - y), "f", accuracy=ABSOLUTE
 )
 reduce_any = _reduction(
     "any",
@@ -194,6 +203,8 @@ def reduced_count(x: Value, axes: Axes) -> Value:
         sample(floats(2, 0), axes=1),
         sample(ints(3, 4), axes=0),
     ],
+    along="axes",
+    reduces=True,
 )
 def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
     """An integer mean rounds toward zero. The mean of nothing is NaN, or 0 for integers."""
@@ -216,6 +227,7 @@ def _arg_reduction(name: str, find: Callable[..., Array]) -> Op:
         types=lambda x, axis, keepdims: reduced_type(x, axis, keepdims, INT64),
         grad=DISCRETE,
         samples=lambda: [sample(floats(2, 3), axis=-1), sample(ints(4), keepdims=True)],
+        along="axis",
         widens=True,
     )
 
@@ -233,7 +245,9 @@ def _accumulate(
     return np.moveaxis(combine.accumulate(x, 0, x.dtype)[:: -1 if reverse else 1], 0, axis)
 
 
-def _running(name: str, combine: np.ufunc, identity: float, grad: Callable[..., Value]) -> Op:
+def _running(
+    name: str, combine: np.ufunc, identity: float, grad: Callable[..., Value], **traits: Any
+) -> Op:
     def kernel(x: Array, /, axis: int = 0, exclusive: bool = False, reverse: bool = False) -> Array:
         """The running total along `axis`. With `exclusive`, an element is left out of its own."""
         return _accumulate(combine, identity, x, axis, exclusive, reverse)
@@ -251,7 +265,9 @@ def _running(name: str, combine: np.ufunc, identity: float, grad: Callable[..., 
             sample(floats(2, 3), axis=-1),
             sample(floats(3, 2), exclusive=True, reverse=True),
         ],
+        along="axis",
         widens=True,
+        **traits,
     )
 
 
@@ -279,9 +295,11 @@ def _cumlogsumexp_grad(
     return one_sign(g) - one_sign(-g)
 
 
-cumsum = _running("cumsum", np.add, 0, _cumsum_grad)
-cumprod = _running("cumprod", np.multiply, 1, _cumprod_grad)
-cumlogsumexp = _running("cumlogsumexp", np.logaddexp, -np.inf, _cumlogsumexp_grad)
+cumsum = _running("cumsum", np.add, 0, _cumsum_grad, accuracy=SUMMED, modular=True)
+cumprod = _running("cumprod", np.multiply, 1, _cumprod_grad, modular=True)
+cumlogsumexp = _running(
+    "cumlogsumexp", np.logaddexp, -np.inf, _cumlogsumexp_grad, accuracy=ABSOLUTE
+)
 
 
 def unbroadcast(g: Value, x: Value) -> Value:
@@ -303,6 +321,7 @@ def unbroadcast(g: Value, x: Value) -> Value:
     grad=lambda g, y, x, shape: (_sum_grad(g, y, x), None),
     samples=lambda: [sample(floats(2, 3, 4), [3, 1])],
     widens=True,
+    accuracy=SUMMED,
 )
 def sum_to_shape(x: Array, shape: Integers, /) -> Array:
     """The sum that undoes broadcasting from `shape` to the shape of `x`."""

@@ -15,6 +15,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value, composite
 from graphferry.graph.dtypes import FLOAT32, INT64, DType, is_float, is_integer
+from graphferry.graph.traits import SIZE, Within
 from graphferry.ops.rules import floats, normalize_axis, require, sample
 
 
@@ -172,6 +173,7 @@ def lanczos_kernel(distance: Value, radius: float) -> Value:
         sample(floats(2, 3, 4), [5, 2], axes=(1, 2), method=method)
         for method in ("nearest", "linear")
     ],
+    domain={1: SIZE},
 )
 def resize(
     x: Value,
@@ -216,6 +218,7 @@ def _crop_positions(start: Value, stop: Value, size: Value, count: Value) -> tup
         sample(floats(2, 4, 5, 2), floats(3, 4, low=-0.2, high=1.2), [1, 0, 1], [3, 2], **attrs)
         for attrs in ({}, {"method": "nearest", "fill": 7.0})
     ],
+    domain={1: Within(0, 1), 2: Within(0, 0), 3: SIZE},
 )
 def crop_and_resize(
     images: Value,

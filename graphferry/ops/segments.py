@@ -7,11 +7,15 @@ from typing import Any
 from graphferry import ops
 from graphferry.graph import Value, composite
 from graphferry.graph.dtypes import INT64
+from graphferry.graph.traits import SIZE, Within
 from graphferry.ops.rules import floats, normalize_axis, sample
 
 
 @composite(
-    "onehot", same=(2, 3), samples=lambda: [sample([2, -1], 3, floats(), floats(seed=1), axis=0)]
+    "onehot",
+    same=(2, 3),
+    samples=lambda: [sample([2, -1], 3, floats(), floats(seed=1), axis=0)],
+    domain={1: SIZE},
 )
 def one_hot(indices: Value, depth: Value, on: Value, off: Value, /, axis: int = -1) -> Value:
     """A new `axis` of length `depth`: `on` at each index that is in range, and `off` elsewhere."""
@@ -32,6 +36,7 @@ def filled_rows(fill: Value, count: Value, data: Value, ids: Value) -> Value:
     "segment_reduce",
     same=(0, 3),
     samples=lambda: [sample(floats(4, 2), [2, -1, 0, 2], 3, floats(), reduction="max")],
+    domain={1: Within(0, 2, ["whole", "sorted"]), 2: Within(3, 5)},
 )
 def segment_reduce(
     data: Value, ids: Value, count: Value, initial: Value, /, reduction: str = "add"

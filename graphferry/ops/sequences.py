@@ -12,6 +12,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, SequenceType, Shape, TensorType, Value, primitive, subgraph
 from graphferry.graph.dtypes import INT64, Array, DType, Integers, zeros
 from graphferry.graph.op import as_value
+from graphferry.graph.traits import EXACT, Within
 from graphferry.graph.types import compatible, format_shape, join_types, merge_shapes
 from graphferry.ops import sequence_gradients as gradients
 from graphferry.ops.rules import DISCRETE, floats, normalize_axis, sample
@@ -86,6 +87,7 @@ def sequence_resize(items: Items, length: Integers, /) -> Items:
     types=_written_type,
     grad=gradients.set_grad,
     samples=lambda: [sample(_pair(), 1, floats(2, 3, seed=2))],
+    domain={1: Within(0, 1, ["whole"])},
 )
 def sequence_set(items: Items, index: Integers, x: Array, /) -> Items:
     written = items.copy()
@@ -177,6 +179,8 @@ def _informed(name: str) -> Callable[..., Value | None]:
     grad=gradients.get_grad,
     simplify=_informed("sequence_get"),
     samples=lambda: [sample(_pair(), 1, -1), sample([floats(2), None], 1, -1)],
+    accuracy=EXACT,
+    domain={1: Within(0, 1, ["whole"])},
 )
 def sequence_get(
     items: Items, index: Integers, fallback: Integers, /, dtype: Any = None, shape: Shape = None
@@ -194,6 +198,7 @@ def sequence_get(
     grad=gradients.stack_grad,
     simplify=_informed("sequence_stack"),
     samples=lambda: [sample(_pair(), -1), sample([floats(2), None], [2])],
+    accuracy=EXACT,
 )
 def sequence_stack(
     items: Items, fallback: Integers, /, dtype: Any = None, shape: Shape = None
@@ -219,6 +224,7 @@ def _concat_types(
     grad=gradients.concat_grad,
     simplify=_informed("sequence_concat"),
     samples=lambda: [sample([floats(2, 1), floats(2, 3)], -1, axis=-1)],
+    accuracy=EXACT,
 )
 def sequence_concat(
     items: Items, fallback: Integers, /, axis: int = 0, dtype: Any = None, shape: Shape = None

@@ -21,6 +21,7 @@ from graphferry.graph import (
 )
 from graphferry.graph.dtypes import INT64, Array, Integers, is_integer
 from graphferry.graph.op import as_value
+from graphferry.graph.traits import SIZE, Within
 from graphferry.graph.types import (
     Dim,
     broadcast_shapes,
@@ -158,6 +159,7 @@ def _transpose_grad(g: Value, y: Value, x: Value, perm: Sequence[int]) -> Value:
     simplify=_transpose_simplified,
     samples=lambda: [sample(floats(2, 3, 4), perm=(1, 2, 0))],
     moves=(0,),
+    never_fails=True,
 )
 def transpose(x: Array, /, perm: Sequence[int]) -> Array:
     return x.transpose(perm)
@@ -189,6 +191,7 @@ def _expand_dims_grad(g: Value, y: Value, x: Value, axes: int | Sequence[int]) -
     simplify=lambda x, axes: x if axes == () else None,
     samples=lambda: [sample(floats(2, 3), axes=(0, -1))],
     moves=(0,),
+    never_fails=True,
 )
 def expand_dims(x: Array, /, axes: int | Sequence[int]) -> Array:
     """Insert axes of length 1. `axes` are their positions in the result."""
@@ -213,6 +216,7 @@ def _squeeze_types(x: Value, axes: Axes) -> TensorType:
     simplify=lambda x, axes: x if axes == () else None,
     samples=lambda: [sample(floats(1, 3, 1), axes=-1), sample(floats(1, 3, 1))],
     moves=(0,),
+    never_fails=True,
 )
 def squeeze(x: Array, /, axes: Axes = None) -> Array:
     """Remove axes of length 1: all of them, unless `axes` says which."""
@@ -226,6 +230,7 @@ def squeeze(x: Array, /, axes: Axes = None) -> Array:
     simplify=_reshape_simplified,
     samples=lambda: [sample(floats(3, 1), [2, 1, 4])],
     moves=(0,),
+    domain={1: SIZE},
 )
 def broadcast_to(x: Array, shape: Integers, /) -> Array:
     """Broadcast `x` and `shape` together: a 1 in `shape` keeps the size that `x` has."""
@@ -254,6 +259,7 @@ def _concat_types(*parts: Value, axis: int) -> TensorType:
     samples=lambda: [sample(floats(2, 1), floats(2, 3), floats(2, 0), axis=-1)],
     same="all",
     moves="all",
+    never_fails=True,
 )
 def concat(*parts: Array, axis: int = 0) -> Array:
     return np.concatenate(parts, axis)
@@ -282,6 +288,7 @@ def _tile_grad(g: Value, y: Value, x: Value, repeats: Value) -> tuple[Value, Non
     grad=_tile_grad,
     samples=lambda: [sample(floats(2, 3), [2, 1]), sample(floats(2), [0])],
     moves=(0,),
+    domain={1: SIZE},
 )
 def tile(x: Array, repeats: Integers, /) -> Array:
     if repeats.size != x.ndim:
@@ -327,6 +334,8 @@ def _pad_grad(g: Value, y: Value, x: Value, widths: Value, fill: Value, mode: st
         sample(floats(2, 3), [[1, 0], [2, 2]], floats(), mode="reflect"),
     ],
     same=(0, 2),
+    moves=(0, 2),
+    domain={1: Within(0, 2, ["whole"])},
 )
 def pad(x: Array, widths: Integers, fill: Array, /, mode: str = "constant") -> Array:
     """`widths` has a (before, after) row for each axis; negative ones crop. Modes are NumPy's."""
@@ -376,6 +385,8 @@ def _range_grad(g: Value, y: Value, start: Value, stop: Value, step: Value) -> A
     samples=lambda: [sample(*map(np.array, (0.5, 3.1, 0.7))), sample(5, -2, -3), sample(3, 0, 1)],
     same="all",
     widens=True,
+    discontinuous=True,
+    domain={1: Within(1, 7), 2: Within(1, 2)},
 )
 def arange(start: Array, stop: Array, step: Array, /) -> Array:
     """From `start` up to, and excluding, `stop`."""

@@ -45,6 +45,7 @@ def _fft_types(x: Value, axes: Sequence[int], inverse: bool) -> TensorType:
         sample(complexes(2, 3)),
         sample(complexes(2, 3, 4), axes=(0, -1), inverse=True),
     ],
+    along="axes",
 )
 def fft(x: Array, /, axes: Sequence[int] = (-1,), inverse: bool = False) -> Array:
     """The transform of complex `x` over `axes`. The inverse divides by the number of points."""
@@ -72,6 +73,7 @@ def _rfft_types(x: Value, axis: int) -> TensorType:
     types=_rfft_types,
     grad=_COMPLEX,
     samples=lambda: [sample(floats(2, 5)), sample(floats(4, 2), axis=0), sample(floats(2, 0))],
+    along="axis",
 )
 def rfft(x: Array, /, axis: int = -1) -> Array:
     """The non-negative frequencies of the transform of real `x`: `n // 2 + 1` of `n` points."""

@@ -11,11 +11,11 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import NoGradient, Op, TensorType, Value, composite, primitive
 from graphferry.graph.dtypes import Array
+from graphferry.graph.traits import ABSOLUTE, FRACTION, ITERATIVE, POSITIVE, SIZE, UNIT, Within
 from graphferry.graph.types import broadcast_shapes
 from graphferry.ops.elementwise import binary, unary
 from graphferry.ops.rules import floats, require, sample
 
-_POSITIVE = (0.5, 2.0)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _NO_CLOSED_FORM = NoGradient("its derivative in a parameter has no closed form")
 
@@ -71,22 +71,47 @@ def _i1e_grad(g: Value, y: Value, x: Value) -> Value:
     return g * ops.select(at_zero, 0.5, slope)
 
 
-erf = unary("erf", _scipy("erf"), lambda g, y, x: g * _ERF_SLOPE * ops.exp(-x * x), "f")
-erfc = unary("erfc", _scipy("erfc"), lambda g, y, x: g * -_ERF_SLOPE * ops.exp(-x * x), "f")
+erf = unary(
+    "erf", _scipy("erf"), lambda g, y, x: g * _ERF_SLOPE * ops.exp(-x * x), "f", accuracy=ABSOLUTE
+)
+erfc = unary(
+    "erfc",
+    _scipy("erfc"),
+    lambda g, y, x: g * -_ERF_SLOPE * ops.exp(-x * x),
+    "f",
+    accuracy=ABSOLUTE,
+)
 erfinv = unary(
     "erfinv",
     _scipy("erfinv"),
     lambda g, y, x: g * ops.exp(y * y) / _ERF_SLOPE,
     "f",
-    within=(-0.9, 0.9),
+    accuracy=ITERATIVE,
+    domain={0: UNIT},
 )
-lgamma = unary("lgamma", _lgamma, lambda g, y, x: g * digamma(x), "f", within=_POSITIVE)
-digamma: Op = unary("digamma", _digamma, lambda g, y, x: g * polygamma(1, x), "f", within=_POSITIVE)
+lgamma = unary(
+    "lgamma",
+    _lgamma,
+    lambda g, y, x: g * digamma(x),
+    "f",
+    accuracy=ABSOLUTE | ITERATIVE,
+    domain={0: POSITIVE},
+)
+digamma: Op = unary(
+    "digamma",
+    _digamma,
+    lambda g, y, x: g * polygamma(1, x),
+    "f",
+    accuracy=ABSOLUTE | ITERATIVE,
+    domain={0: POSITIVE},
+)
 polygamma: Op = binary(
     "polygamma",
     _polygamma,
     lambda g, y, n, x: (NoGradient("its order is a whole number"), g * polygamma(n + 1, x)),
     "f",
+    accuracy=ITERATIVE,
+    domain={0: SIZE, 1: POSITIVE},
 )
 polygamma.samples = lambda: [sample(np.arange(3.0), floats(2, 3, low=0.5))]
 zeta: Op = binary(
@@ -94,21 +119,24 @@ zeta: Op = binary(
     _zeta,
     lambda g, y, x, q: (_NO_CLOSED_FORM, -g * x * zeta(x + 1, q)),
     "f",
-    within=(1.5, 3.0),
+    accuracy=ITERATIVE,
+    domain={0: Within(1.05), 1: POSITIVE},
 )
 igamma = binary(
     "igamma",
     _igamma,
     lambda g, y, a, x: (_NO_CLOSED_FORM, g * _gamma_density(a, x)),
     "f",
-    within=_POSITIVE,
+    accuracy=ABSOLUTE | ITERATIVE,
+    domain={0: POSITIVE, 1: POSITIVE},
 )
 igammac = binary(
     "igammac",
     _igammac,
     lambda g, y, a, x: (_NO_CLOSED_FORM, -g * _gamma_density(a, x)),
     "f",
-    within=_POSITIVE,
+    accuracy=ABSOLUTE | ITERATIVE,
+    domain={0: POSITIVE, 1: POSITIVE},
 )
 bessel_i1e = unary("bessel_i1e", _scipy("i1e"), _i1e_grad, "f")
 bessel_i0e = unary(
@@ -135,6 +163,9 @@ def _betainc_grad(g: Value, y: Value, a: Value, b: Value, x: Value) -> tuple[Any
     same="all",
     elementwise=True,
     widens=True,
+    accuracy=ABSOLUTE | ITERATIVE,
+    never_fails=True,
+    domain={0: POSITIVE, 1: POSITIVE, 2: FRACTION},
 )
 def betainc(a: Array, b: Array, x: Array, /) -> Array:
     """The regularised incomplete beta function."""
@@ -182,13 +213,13 @@ def xdivy(x: Value, y: Value, /) -> Value:
     return _unless_zero(x, y, lambda y: x / y)
 
 
-@composite("xlogy", same="all", samples=_pair_samples)
+@composite("xlogy", same="all", samples=_pair_samples, domain={1: POSITIVE})
 def xlogy(x: Value, y: Value, /) -> Value:
     """`x * log(y)`, and zero where `x` is."""
     return _unless_zero(x, y, lambda y: x * ops.log(y))
 
 
-@composite("xlog1py", same="all", samples=_pair_samples)
+@composite("xlog1py", same="all", samples=_pair_samples, domain={1: POSITIVE})
 def xlog1py(x: Value, y: Value, /) -> Value:
     """`x * log1p(y)`, and zero where `x` is."""
     return _unless_zero(x, y, lambda y: x * ops.log1p(y))

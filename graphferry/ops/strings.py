@@ -24,6 +24,7 @@ from graphferry.graph.dtypes import (
     is_float,
     is_integer,
 )
+from graphferry.graph.traits import Within
 from graphferry.graph.types import broadcast_shapes
 from graphferry.limits import check_limit
 from graphferry.ops.examples import parse_example as parse_example
@@ -54,7 +55,13 @@ def _per_string(name: str, result: DType, **attrs: Any) -> Any:
             _compiled(attrs["pattern"])
         return TensorType(result, x.shape)
 
-    return primitive(name, types=types, grad=DISCRETE, samples=lambda: [sample(_texts(), **attrs)])
+    return primitive(
+        name,
+        types=types,
+        grad=DISCRETE,
+        samples=lambda: [sample(_texts(), **attrs)],
+        elementwise=True,
+    )
 
 
 @_per_string("string_length", INT64, utf8=True)
@@ -157,6 +164,7 @@ def _substring_types(x: Value, start: Value, length: Value, utf8: bool) -> Tenso
     grad=DISCRETE,
     samples=lambda: [sample(_texts(), 0, [2, -1], utf8=True)],
     same=(1, 2),
+    elementwise=True,
 )
 def substring(x: Array, start: Array, length: Array, /, utf8: bool = False) -> Array:
     """Up to `length` bytes, or characters, from `start`. A negative length takes all the rest."""
@@ -181,6 +189,7 @@ def _join_types(x: Value, axes: int | Sequence[int], keepdims: bool, separator: 
     types=_join_types,
     grad=DISCRETE,
     samples=lambda: [sample(_texts(), axes=(1, 0), separator="-"), sample(_texts(), keepdims=True)],
+    along="axes",
 )
 def reduce_join(
     x: Array, /, axes: int | Sequence[int] = -1, keepdims: bool = False, separator: str = ""
@@ -270,6 +279,7 @@ def _format_types(x: Value, format: str) -> TensorType:
     grad=DISCRETE,
     samples=lambda: [sample(floats(2, 3), format="%08.2e"), sample(ints(), format="%d")],
     widens=True,
+    elementwise=True,
 )
 def as_string(x: Array, /, format: str) -> Array:
     """Write each element as C's printf would, by one conversion of the kind d, e, f, g or s."""
@@ -299,6 +309,8 @@ def _number_types(x: Value, dtype: DType) -> TensorType:
     types=_number_types,
     grad=NoGradient("its input is text"),
     samples=lambda: [sample(as_array([" 12", "-3"]), dtype=d) for d in ("int32", "float32")],
+    elementwise=True,
+    domain={0: Within(being=["number"])},
 )
 def string_to_number(x: Array, /, dtype: DType) -> Array:
     """Read decimal integers, or decimal and hexadecimal floats. Anything else is an error."""

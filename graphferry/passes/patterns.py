@@ -33,7 +33,6 @@ Match = dict[str, Any]
 """What a pattern's names stand for. In a rule, "root" is the value that the whole pattern fits."""
 Operand: TypeAlias = "Pattern | str | float"
 
-_COMMUTATIVE = (ops.add, ops.multiply, ops.maximum, ops.minimum, ops.equal, ops.not_equal)
 _READERS = "(readers)"
 _MOST_FACTORS = 4
 
@@ -115,7 +114,7 @@ class Call(Pattern):
             yield found
         elif len(node.inputs) == len(self.operands):
             yield from self._match_from(0, node.inputs, found)
-            if self.op in _COMMUTATIVE and node.inputs[0] is not node.inputs[1]:
+            if node.op.commutative and node.inputs[0] is not node.inputs[1]:
                 yield from self._match_from(0, node.inputs[::-1], found)
 
     def _match_from(self, start: int, inputs: Sequence[Value], found: Match) -> Iterator[Match]:

@@ -14,18 +14,14 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Builder, Graph, Node, Value
+from graphferry.graph import Graph, Node, Value
 from graphferry.graph.dtypes import Array, is_complex, is_float
+from graphferry.graph.rewrite import decomposed
 from graphferry.graph.types import tensor_type
 
 ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide)
 PRODUCTS = (ops.conv, ops.conv_transpose, ops.matmul)
 
-# From floats to floats, with a jump or with an edge beyond which the result is NaN.
-_DISCONTINUOUS = {
-    *(ops.floor, ops.ceil, ops.rint, ops.sign, ops.floor_div, ops.floor_mod, ops.truncate_mod),
-    *(ops.arange, ops.bitcast, ops.atan2, ops.asin, ops.acos, ops.acosh, ops.atanh),
-}
 _IGNORING_LAST_BITS = {
     *(ops.shape_of, ops.is_nan, ops.is_inf, ops.check),
     *(ops.sequence_length, ops.optional_has_value),
@@ -69,7 +65,7 @@ class Rounding:
                 self._link_control_flow(node, inputs)
             elif not inputs or node.op in _IGNORING_LAST_BITS or node in harmless:
                 continue
-            elif node.op.kernel is None:
+            elif node.op.is_judged_by_parts and node.op not in PRODUCTS:
                 self._link_definition(node)
             elif _is_discontinuous(node):
                 self._pending += inputs
@@ -81,7 +77,7 @@ class Rounding:
     def _note_exact_result(self, node: Node) -> None:
         y, follows_filter = node.outputs[0], not self._filtered.isdisjoint(node.inputs)
         is_filter = node.op in PRODUCTS and any(w.is_constant for w in node.inputs[:2])
-        if is_filter or (follows_filter and getattr(node.op, "moves", None)):
+        if is_filter or (follows_filter and node.op.moves):
             self._filtered.add(y)
         elif follows_filter and node.op in ARITHMETIC:
             self._filtered.add(y)
@@ -101,14 +97,9 @@ class Rounding:
                 self._sources[x].append(node)
 
     def _link_definition(self, node: Node) -> None:
-        with Builder(expands=lambda op: True, folds_weights=True) as builder:
-            args = [x if x.is_constant else builder.input(x.type) for x in node.inputs]
-            for inner, outer in zip(args, node.inputs, strict=True):
-                if inner is not outer:
-                    inner.known, inner.partial = outer.known, outer.partial
-                    self._sources[inner].append(outer)
-            result = node.op.expand(args, node.attrs)
-            definition = builder.finish(result if node.returns_tuple else [result])
+        definition, operands = decomposed(node)
+        for inner, outer in zip(definition.inputs, operands, strict=True):
+            self._sources[inner].append(outer)
         self._link(definition)
         for outer, inner in zip(node.outputs, definition.outputs, strict=True):
             if not inner.is_constant:
@@ -157,7 +148,7 @@ def _is_inexact(x: Value) -> bool:
 
 
 def _is_discontinuous(node: Node) -> bool:
-    if node.op in _DISCONTINUOUS or not all(map(_is_inexact, node.outputs)):
+    if node.op.discontinuous or not all(map(_is_inexact, node.outputs)):
         return True
     return node.op is ops.cast and node.outputs[0].dtype.itemsize == 1
 
@@ -173,7 +164,7 @@ def _harmless_tests(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         for x in node.inputs:
             readers[x].append(node)
-        carries = node.op in ARITHMETIC or getattr(node.op, "moves", None)
+        carries = node.op in ARITHMETIC or node.op.moves
         if (carries and not trained.isdisjoint(node.inputs)) or is_trained_layer(node):
             trained.update(node.outputs)
 
@@ -213,7 +204,7 @@ def _branches_meet(select: Node) -> bool:
 def _at_threshold(y: Value, x: Value, threshold: Value, depth: int) -> Any:
     if y is x or y.is_constant:
         return threshold.known if y is x else y.known
-    if not depth or y.node is None or not getattr(y.node.op, "elementwise", False):
+    if not depth or y.node is None or not y.node.op.elementwise:
         return None
     args = [_at_threshold(operand, x, threshold, depth - 1) for operand in y.node.inputs]
     if any(arg is None for arg in args):

@@ -12,7 +12,6 @@ from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import (
     Graph,
     Node,
-    Op,
     TensorType,
     Value,
     current_builder,
@@ -22,19 +21,6 @@ from graphferry.ops.rules import normalize_axes
 from graphferry.ops.slices import slice_axes
 
 Perm = Sequence[int]
-
-_REDUCTIONS = {
-    ops.count_nonzero,
-    ops.reduce_all,
-    ops.reduce_any,
-    ops.reduce_logsumexp,
-    ops.reduce_max,
-    ops.reduce_mean,
-    ops.reduce_min,
-    ops.reduce_prod,
-    ops.reduce_sum,
-}
-_ALONG_AN_AXIS = {ops.concat, ops.cumprod, ops.cumsum, ops.log_softmax, ops.softmax}
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -69,11 +55,11 @@ class _Sinker:
         ]
         if (perm := max(filter(None, perms), key=len, default=None)) is None:
             return None
-        if node.op in _ALONG_AN_AXIS or _is_elementwise(node):
+        if node.op is ops.concat or _is_elementwise(node):
             return self._past_all_inputs(node, inputs, perm)
         if perms[0] is None:
             return None
-        return _past_first_input(node.op, inputs, dict(node.attrs), perms[0])
+        return _past_first_input(node, inputs, perms[0])
 
     def _past_all_inputs(self, node: Node, inputs: list[Value], perm: Perm) -> Value | None:
         shape, back = node.outputs[0].shape, _inverse(perm)
@@ -86,7 +72,7 @@ class _Sinker:
             if not (is_small or is_free):
                 return None
         attrs = dict(node.attrs)
-        if node.op in _ALONG_AN_AXIS:
+        if node.op is ops.concat:
             attrs["axis"] = perm[attrs["axis"]]
         return ops.transpose(node.op(*(self._moved(x, back) for x in inputs), **attrs), perm)
 
@@ -125,8 +111,8 @@ def _inverse(perm: Perm) -> list[int]:
 
 
 def _is_elementwise(node: Node) -> bool:
-    """A composite counts if its definition holds only elementwise ops and scalars."""
-    if node.op.kernel:
+    """An op that does not say so counts if its decomposition holds only elementwise ops and scalars."""
+    if node.op.elementwise or not node.op.is_judged_by_parts:
         return node.op.elementwise
     with current_builder().child() as scratch:
         scratch.expands = lambda op: True
@@ -139,26 +125,32 @@ def _is_elementwise(node: Node) -> bool:
         except GraphFerryError:
             return False
     return all(x.shape == () for x in body.constants()) and all(
-        getattr(inner.op, "elementwise", False) for inner in body.nodes
+        inner.op.elementwise for inner in body.nodes
     )
 
 
-def _past_first_input(
-    op: Op, inputs: Sequence[Value], attrs: dict[str, Any], perm: Perm
-) -> Value | None:
-    """Apply `op` to what its first input is a transpose of; the other inputs are settings."""
+def _past_first_input(node: Node, inputs: Sequence[Value], perm: Perm) -> Value | None:
+    """Apply `node` to what its first input is a transpose of; the other inputs are settings."""
+    op, attrs = node.op, dict(node.attrs)
     transposed, *settings = inputs
     assert transposed.node is not None
     x, back = transposed.node.inputs[0], _inverse(perm)
     if op is ops.shape_of:
         return ops.gather(ops.shape_of(x), perm)
-    if op in _REDUCTIONS:
-        axes = normalize_axes(slice_axes(transposed, attrs["axes"]), len(perm))
-        attrs["axes"] = [perm[axis] for axis in axes]
-        if not attrs["keepdims"]:
-            kept = [axis for axis in perm if axis not in attrs["axes"]]
-            perm = [sorted(kept).index(axis) for axis in kept]
-    elif op is ops.pad or op is ops.tile:
+    if isinstance(op.along, str) and (op.reduces or isinstance(attrs[op.along], int)):
+        given = slice_axes(transposed, attrs[op.along])
+        axes = [perm[axis] for axis in normalize_axes(given, len(perm))]
+        attrs[op.along] = axes if op.reduces else axes[0]
+        y = op(x, *settings, **attrs)
+        if y.rank == len(perm):
+            return ops.transpose(y, perm)
+        kept = [axis for axis in perm if axis not in axes]
+        return (
+            ops.transpose(y, [sorted(kept).index(axis) for axis in kept])
+            if y.rank == len(kept)
+            else None
+        )
+    if op is ops.pad or op is ops.tile:
         settings[0] = ops.gather(settings[0], back)
     elif op is ops.strided_slice or op is ops.resize:
         attrs["axes"] = [perm[axis] for axis in attrs["axes"]]

@@ -7,8 +7,6 @@ from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.dtypes import is_float
 from graphferry.runtime.plan import fits_buffer
 
-_REARRANGING = (ops.transpose, ops.expand_dims, ops.squeeze, ops.concat, ops.matmul)
-
 
 def hoist(graph: Graph) -> Graph:
     looped = {
@@ -49,5 +47,4 @@ def _cannot_fail(node: Node, inputs: list[Value]) -> bool:
     """A loop may run no step at all, and must then raise no error."""
     if not all(fits_buffer(x.type) for x in inputs):
         return False
-    is_arithmetic = getattr(node.op, "elementwise", False) and is_float(inputs[-1].dtype)
-    return is_arithmetic or node.op in _REARRANGING
+    return node.op.never_fails and (is_float(inputs[-1].dtype) or not node.op.elementwise)

@@ -136,7 +136,6 @@ def _rfft(x: Value, axis: int) -> Parts:
 
 _LINEAR = (
     *(ops.add, ops.subtract, ops.neg, ops.select, ops.reduce_sum, ops.reduce_mean, ops.cumsum),
-    *(ops.pad, ops.gather_nd, ops.gather_elements, ops.ensure_shape, ops.stop_gradient),
 )
 """Like the ops that only move elements, these treat each part alone."""
 _FORMS: dict[Op, Callable[..., Any]] = {

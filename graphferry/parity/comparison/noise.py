@@ -29,6 +29,7 @@ from graphferry.graph.dtypes import (
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.graph.rewrite import remake
+from graphferry.graph.traits import ABSOLUTE, EXACT, ITERATIVE, SUMMED
 from graphferry.passes.lowering import lower
 from graphferry.passes.rounding import is_trained_layer
 
@@ -50,26 +51,6 @@ _PRECISIONS = {
 }
 _MOST_AMPLITUDE = 2.0**-5
 
-_EXACT = {
-    *(ops.maximum, ops.minimum, ops.select, ops.neg, ops.abs, ops.sign, ops.stop_gradient),
-    *(ops.floor, ops.ceil, ops.rint, ops.imag, ops.bitcast, ops.pad),
-    *(ops.reduce_max, ops.reduce_min, ops.max_pool, ops.top_k, ops.unique),
-    *(ops.gather_nd, ops.gather_elements, ops.parse_example, ops.decode_wav, ops.optional_value),
-    *(ops.sequence_get, ops.sequence_stack, ops.sequence_concat),
-}
-"""With the ops that only move data: every runtime gives the same bits."""
-_SUMS = {ops.reduce_sum, ops.sum_to_shape, ops.avg_pool, ops.cumsum}
-"""A runtime may add their terms one by one, so that the error grows with the number of terms."""
-_ABSOLUTE = {
-    *(ops.sigmoid, ops.tanh, ops.erf, ops.erfc, ops.expm1, ops.log1p, ops.softplus, ops.sin),
-    *(ops.cos, ops.sinh, ops.asinh, ops.atanh, ops.log_softmax, ops.lgamma, ops.digamma),
-    *(ops.igamma, ops.igammac, ops.betainc, ops.reduce_logsumexp, ops.cumlogsumexp),
-}
-"""Runtimes compute these to an absolute error, as onnxruntime does a sigmoid near 0."""
-_ITERATIVE = {
-    *(ops.lgamma, ops.digamma, ops.polygamma, ops.zeta, ops.igamma, ops.igammac, ops.betainc),
-    *(ops.erfinv, ops.svd, ops.singular_values, ops.eigh),
-}
 _ITERATIVE_GAIN = 8.0
 _NARROW_SUM_GAIN = 2.0
 
@@ -275,22 +256,24 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
         return _perturb(x, by=by, gain=gain, **how) if _precision(x) else x
 
     def rule(node: Node, inputs: list[Value]) -> Any:
-        op: Any = node.op
-        if node.subgraphs or node.is_random or op.moves or op in _EXACT:
+        op = node.op
+        if node.subgraphs or node.is_random or op.moves or EXACT in op.accuracy:
             return None
         if op is ops.cast:
             return cast(node, *inputs)
         if not any(map(_precision, node.outputs)):
             return None
-        gain = _ITERATIVE_GAIN if op in _ITERATIVE else 1.0
+        gain = _ITERATIVE_GAIN if ITERATIVE in op.accuracy else 1.0
         if is_trained_layer(node):
             # The data's errors stand for the weights' too, which are far more.
             operands = [x if x.is_constant else perturb(x, spares_exact=False) for x in inputs]
         else:
             operands = [x if op.elementwise and x in results else perturb(x, gain) for x in inputs]
-        if op in _SUMS:
+        if SUMMED in op.accuracy:
             operands[0] = _perturb_terms(operands[0], _growth(node, inputs), by=by)
-        outputs = [perturb(y, gain, is_absolute=op in _ABSOLUTE) for y in remake(node, operands)]
+        outputs = [
+            perturb(y, gain, is_absolute=ABSOLUTE in op.accuracy) for y in remake(node, operands)
+        ]
         results.update(outputs)
         return outputs
 

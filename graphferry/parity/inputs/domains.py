@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.graph import Graph, Node, Program, Value
 from graphferry.graph.dtypes import BOOL, STRING, Array, is_integer
+from graphferry.graph.rewrite import decomposed
+from graphferry.graph.traits import COUNT, POSITIVE, SIZE, Within
 from graphferry.graph.types import static_size, tensor_type
 from graphferry.parity.inputs.records import Feature, features_of
 
@@ -42,52 +45,19 @@ class Domain:
         return np.asarray(~((numbers < self.low) | (numbers > self.high) | is_barred_zero))
 
 
+def _of(within: Within) -> Domain:
+    return Domain(within.low, within.high, frozenset(within.being))
+
+
 def _with(*traits: str, low: float = -math.inf, high: float = math.inf) -> Domain:
     return Domain(low, high, frozenset(traits))
 
 
-_COUNT, _SIZE = _with("whole", low=0, high=7), _with("whole", low=1, high=4)
-_POSITIVE, _UNIT = Domain(0.05), Domain(-0.95, 0.95)
+_COUNT, _SIZE = _of(COUNT), _of(SIZE)
 _MASK = _with("whole", "mask", low=0, high=1)
-
-_DEMANDS: dict[str, dict[int, Domain]] = {
-    "log log1p sqrt rsqrt lgamma digamma": {0: _POSITIVE},
-    "asin acos atanh erfinv": {0: _UNIT},
-    "divide floordiv floormod fmod": {1: _with("nonzero")},
-    "left_shift right_shift": {1: _COUNT},
-    "igamma igammac": {0: _POSITIVE, 1: _POSITIVE},
-    "xlogy xlog1py": {1: _POSITIVE},
-    "broadcast_to tile resize": {1: _SIZE},
-    "random_uniform random_normal truncated_normal": {0: _SIZE},
-    "sequence_get sequence_set": {1: _with("whole", low=0, high=1)},
-    "decode_image decode_image_stream": {0: _with("image")},
-    "fake_quantize": {1: Domain(-2, -0.05), 2: _POSITIVE},
-    "reciprocal": {0: _with("nonzero")},
-    "acosh": {0: Domain(1.05)},
-    "zeta": {0: Domain(1.05), 1: _POSITIVE},
-    "polygamma": {0: _SIZE, 1: _POSITIVE},
-    "betainc": {0: _POSITIVE, 1: _POSITIVE, 2: Domain(0.05, 0.95)},
-    "batchnorm": {2: _POSITIVE},
-    "pad": {1: _with("whole", low=0, high=2)},
-    "range": {1: Domain(1, 7), 2: Domain(1, 2)},
-    "strided_slice": {3: _with("whole", low=1, high=2)},
-    "onehot": {1: _SIZE},
-    "searchsorted": {0: _with("sorted")},
-    "segment_reduce": {1: _with("whole", "sorted", low=0, high=2), 2: Domain(3, 5)},
-    # TensorFlow leaves the order of equal scores open.
-    "non_max_suppression": {1: _with("distinct"), 2: _SIZE, 3: Domain(0.05, 0.95)},
-    "crop_and_resize": {1: Domain(0, 1), 2: Domain(0, 0), 3: _SIZE},
-    "string_to_number": {0: _with("number")},
-    "decode_wav": {0: _with("sound")},
-}
-"""For the ops that a key lists, the domain of each input by position."""
-_BY_POSITION = {name: row for names, row in _DEMANDS.items() for name in names.split()}
-COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equals", "not_equals"}
-_KEEP_FIRST_INPUT = {
-    *("reshape", "expand_dims", "squeeze", "transpose", "broadcast_to", "tile", "strided_slice"),
-    *("gather", "gather_nd", "cast", "identity", "ensure_shape", "stop_gradient"),
-    *("sequence_unstack", "sequence_get", "optional_value"),
-}
+COMPARISONS = {ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal}
+_CONVERTING = (ops.cast, ops.sequence_unstack, ops.sequence_get, ops.optional_value)
+"""Like the ops that move elements, these give the values of their first input."""
 
 
 def input_domains(program: Program) -> dict[Value, Domain]:
@@ -121,21 +91,26 @@ def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, 
             pairs = zip(region.arguments(node.inputs), region.graph.inputs, strict=True)
             yield from ((outer, found[inner]) for outer, inner in pairs if inner in found)
     elif node.outputs and (domain := found.get(node.outputs[0])) and node.op.name != "shape_of":
-        if node.op.name in _KEEP_FIRST_INPUT:
+        if _keeps_values(node):
             yield node.inputs[0], domain
-        elif node.op.name == "concat":
-            yield from ((part, replace(domain, product=None)) for part in node.inputs)
+        elif node.op.moves:
+            parts = (node.inputs[position] for position in node.op.moved(len(node.inputs)))
+            yield from ((part, replace(domain, product=None)) for part in parts)
         elif node.op.name == "scatter_nd":
             yield node.inputs[2], replace(domain, product=None)
         elif (index := _wrapped_index(node)) is not None:
             yield index, domain
-        elif node.op.name == "searchsorted" or node.op.name in COMPARISONS:
+        elif node.op.name == "searchsorted" or node.op in COMPARISONS:
             return  # any operands give a valid result
         elif "whole" in domain.traits and "mask" not in domain.traits:
             # An index is computed from these. Small counts are the likeliest to keep it valid.
             yield from ((value, _COUNT) for value in node.inputs if _is_discrete(value))
         elif "distinct" in domain.traits:
             yield from ((value, _with("distinct")) for value in node.inputs)
+
+
+def _keeps_values(node: Node) -> bool:
+    return node.op.moves == (0,) or node.op in _CONVERTING
 
 
 def _wrapped_index(node: Node) -> Value | None:
@@ -147,8 +122,10 @@ def _wrapped_index(node: Node) -> Value | None:
 
 def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
     inputs, attrs = node.inputs, node.attrs
-    for position, domain in _BY_POSITION.get(node.op.name, {}).items():
-        yield from ((value, domain) for value in inputs[position : position + 1])
+    for position, within in node.op.domain.items():
+        yield from ((value, _of(within)) for value in inputs[position : position + 1])
+    if node.op.is_judged_by_parts and not (node.op.domain or node.subgraphs):
+        yield from _demanded_by_parts(node)
     match node.op.name:
         case "gather" | "gather_elements":
             yield inputs[1], _index(_size(inputs[0], attrs.get("axis", 0)))
@@ -172,10 +149,10 @@ def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
         case "pow" if is_integer(inputs[1].dtype):
             yield inputs[1], Domain(0, 3)
         case "pow" if inputs[1].known is None or (inputs[1].known % 1).any():
-            yield inputs[0], _POSITIVE
+            yield inputs[0], _of(POSITIVE)
         case "subtract" if inputs[0].known is not None and (inputs[0].known == 1).all():
             origin = inputs[1]
-            while origin.node and origin.node.op.name in _KEEP_FIRST_INPUT:
+            while origin.node and _keeps_values(origin.node):
                 origin = origin.node.inputs[0]
             if _is_discrete(origin):
                 yield origin, _MASK
@@ -189,6 +166,17 @@ def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
                     yield value, _index(inputs[0].rank or 1) & _with("distinct")
                 elif _is_discrete(value):
                     yield value, _SIZE
+
+
+def _demanded_by_parts(node: Node) -> Iterator[tuple[Value, Domain]]:
+    """What the ops of its decomposition ask of its inputs."""
+    graph, operands = decomposed(node)
+    found: dict[Value, Domain] = {}
+    _trace(graph, found)
+    for outer, inner in zip(operands, graph.inputs, strict=True):
+        # Our own ops compute sizes from their integers, and the guesses for those would mislead.
+        if inner in found and not (node.op.is_builtin and _is_discrete(outer)):
+            yield outer, found[inner]
 
 
 def _size(value: Value, axis: int) -> int | None:

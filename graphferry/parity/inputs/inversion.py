@@ -10,26 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.graph import Graph, Node, TensorType, Value
 from graphferry.graph.dtypes import Array, DType, is_float, is_integer
 from graphferry.graph.interpreter import Runner, compute, run_node
-
-_MOVED = {
-    **dict.fromkeys(("reshape", "expand_dims", "squeeze", "transpose", "tile"), (0,)),
-    **dict.fromkeys(("broadcast_to", "strided_slice", "ensure_shape"), (0,)),
-    **dict.fromkeys(("gather", "gather_nd", "gather_elements"), (0,)),
-    "select": (1, 2),
-    "pad": (0, 2),
-    "scatter_nd": (0, 2),
-}
-"""For each op that only moves elements, the inputs that they come from. `concat` has any number."""
 
 Inverse = Callable[..., Any]
 _INVERSES: dict[str, dict[int, Inverse]] = {
     **{
         name: {0: lambda y, *_, **__: y}
         for name in (
-            *("identity", "stop_gradient", "cast", "abs", "relu", "clipbyvalue"),
+            *("cast", "abs", "relu", "clipbyvalue"),
             *("rint", "floor", "ceil", "string_lower", "string_upper", "string_strip"),
         )
     },
@@ -135,7 +126,10 @@ class Inversion:
 
 
 def _moved(node: Node) -> Sequence[int]:
-    return range(len(node.inputs)) if node.op.name == "concat" else _MOVED.get(node.op.name, ())
+    """The inputs that the elements of its result come from, if it only moves them."""
+    if node.op is ops.select:
+        return 1, 2
+    return (0, 2) if node.op is ops.scatter_nd else node.op.moved(len(node.inputs))
 
 
 def _unmoved(

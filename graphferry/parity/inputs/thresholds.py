@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Node, Program, TensorType, Value, constant
 from graphferry.graph.dtypes import STRING, Array, is_float, is_integer
@@ -21,7 +22,7 @@ from graphferry.parity.inputs.sampling import beside, offset_noise
 from graphferry.parity.inputs.trees import Forest
 
 Random = np.random.Generator
-_CLIPPING = {"maximum", "minimum", "clipbyvalue", "fake_quantize"}
+_CLIPPING = {ops.maximum, ops.minimum, ops.clip, ops.fake_quantize}
 _ROWS_PER_THRESHOLD = 8
 _MOST_SITES = 512
 _LARGEST_THRESHOLD = 1e15
@@ -105,9 +106,9 @@ class Thresholds:
                 yield Aim.KEYS, _Site(x, partial(_keys, share=1), fixed)
                 for aim in (Aim.MOST_KEYS, Aim.NEAR):
                     yield aim, _Site(x, partial(_keys, share=0.8), fixed)
-        elif name in COMPARISONS | _CLIPPING and is_number:
+        elif node.op in COMPARISONS | _CLIPPING and is_number:
             yield from self._around(x, fixed, is_list=False)
-        elif name in COMPARISONS and x.dtype == STRING:
+        elif node.op in COMPARISONS and x.dtype == STRING:
             yield Aim.NEAR, _Site(x, partial(_keys, share=0.4), fixed)
         elif name in ("relu6", "thresholded_relu"):
             bounds = [0, 6] if name == "relu6" else [*node.attrs.values()]
