@@ -62,6 +62,5 @@ if not TYPE_CHECKING:  # A type checker would take a computed `__all__` for an e
         if not (_name in __all__ or _name.startswith("_") or _home.startswith(__name__)):
             del globals()[_name]
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__

@@ -12,14 +12,14 @@ from typing import Any
 
 from graphferry.errors import GraphFerryError
 from graphferry.formats.ferry.records import GRAPH, NODE, checked
-from graphferry.limits import LIMITS
+from graphferry.limits import check_limit
 
 Document = dict[str, Any]
 
 
 def stored_nodes(graph: Document, depth: int = 0) -> Iterator[Document]:
     """The records of the nodes of a stored graph and of its subgraphs."""
-    LIMITS.check("nesting_depth", depth, "the nesting of conditionals and loops")
+    check_limit("nesting_depth", depth, "the nesting of conditionals and loops")
     for node in checked(graph, GRAPH)["nodes"]:
         yield checked(node, NODE)
         for subgraph in node.get("graphs", {}).values():
