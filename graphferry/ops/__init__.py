@@ -9,6 +9,7 @@ from graphferry.graph import Op
 from graphferry.graph import constant as constant
 from graphferry.graph import core as _core
 from graphferry.ops.activations import *
+from graphferry.ops.attention import *
 from graphferry.ops.audio import *
 from graphferry.ops.bits import *
 from graphferry.ops.blocks import *

@@ -120,6 +120,18 @@ def hard_sigmoid(x: Value, /, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return ops.cast(ops.clip(ops.widened(x) * alpha + beta, 0, 1), x.dtype)
 
 
+@composite("hard_swish", samples=lambda: [sample(floats(3, 4, low=-5, high=5))])
+def hard_swish(x: Value, /) -> Value:
+    """`x * relu6(x + 3) / 6`."""
+    return x * hard_sigmoid(x, 1 / 6, 0.5)
+
+
+@composite("silu", samples=lambda: [sample(floats(2, 3))])
+def silu(x: Value, /) -> Value:
+    """`x * sigmoid(x)`, which is also called swish."""
+    return x * sigmoid(x)
+
+
 @composite("thresholded_relu", samples=_samples(alpha=-0.5))
 def thresholded_relu(x: Value, /, alpha: float = 1.0) -> Value:
     return ops.select(x > alpha, x, 0)

@@ -1,13 +1,27 @@
-"""Folding constant scales and shifts, as of a batch norm, into the weights that come before them."""
+"""Linear layers: folding a batch norm into their weights, and matching their bias and padding."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, Value, current_builder, rewrite
+from graphferry.graph import Graph, Node, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array
-from graphferry.passes.rounding import ARITHMETIC, Rounding
+from graphferry.passes.patterns import (
+    Call,
+    Either,
+    Match,
+    Named,
+    Pattern,
+    Rewriter,
+    Rules,
+    Sole,
+    constant,
+)
+from graphferry.passes.rounding import ARITHMETIC
+
+_FOLDING = Rules()
+_ZERO_PADDED = Call(ops.pad, "x", constant("widths"), 0, mode="constant")
 
 
 def fold_affine(graph: Graph) -> Graph:
@@ -15,48 +29,59 @@ def fold_affine(graph: Graph) -> Graph:
 
     Arithmetic whose rounding matters stays as it is.
     """
-    if not any(map(is_linear_layer, graph.walk())):
-        return graph
-    readers, rounding = graph.reader_counts(), Rounding(graph)
+    has_layers = any(map(is_linear_layer, graph.walk()))
+    return _FOLDING.apply(graph, folds_weights=True) if has_layers else graph
 
-    def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op not in ARITHMETIC or inputs[0].dtype not in (FLOAT32, FLOAT64):
-            return None
-        position = int(inputs[0].is_constant and node.op in (ops.add, ops.multiply))
-        x, operand = inputs[position], inputs[1 - position]
-        if not operand.is_constant or readers[node.inputs[position]] > 1:
-            return None
-        product, bias = x, np.zeros((), x.dtype)
-        if (shifted := x.made_by(ops.add)) and shifted.inputs[1].is_constant:
-            product, bias = shifted.inputs[0], shifted.inputs[1].known
-        layer = product.node
-        if layer is None or not is_linear_layer(layer):
-            return None
-        if not all(is_per_channel(array, product) for array in (operand.known, bias)):
-            return None
-        # A layer from before a loop would be computed again in each step.
-        if not rounding.may_change(node) or not current_builder().holds(product):
-            return None
-        if node.op in (ops.add, ops.subtract):
-            bias = bias + operand.known if node.op is ops.add else bias - operand.known
-            return product + bias.reshape(bias.shape[-1:])
-        scale = (operand.known if node.op is ops.multiply else 1 / operand.known).reshape(-1)
-        weights, bias = layer.inputs[1].known * scale, bias.reshape(-1) * scale
-        is_safe = is_moderate(scale) and is_moderate(weights) and np.isfinite(bias).all()
-        if shared(node.inputs[position]) or not is_safe:
-            return None
-        product = layer.op(layer.inputs[0], weights, **layer.attrs)
-        return product + bias if shifted else product
 
-    def shared(old: Value) -> bool:
-        """Whether another node needs the product as it is, so that it would be computed twice."""
-        while old.node is not None and old.node.op in ARITHMETIC:
-            old = next(value for value in old.node.inputs if not value.is_constant)
-            if readers[old] > 1:
-                return True
-        return False
+def biased(layer: Pattern) -> Pattern:
+    """`layer`, which is named "product", plus a constant "bias" for each of its channels."""
+    pattern = Sole(Named("product", layer)).where(lambda y: y.rank) + constant("bias")
+    return pattern.given(lambda found: is_per_channel(found["bias"].known, found["product"]))
 
-    return rewrite(graph, rule, folds_weights=True)
+
+def unpadded(x: Value) -> tuple[Value, Array] | None:
+    """If `x` is an image with zeros added on its spatial axes, that image and the widths."""
+    if not (found := _ZERO_PADDED.first(x)) or 0 in (found["x"].shape or ()):
+        return None
+    widths = found["widths"].known.reshape(-1, 2)
+    return None if widths.min() < 0 or widths[[0, -1]].any() else (found["x"], widths[1:-1])
+
+
+@_FOLDING.on(Either(*(Call(op, Sole("x"), constant("operand")) for op in ARITHMETIC)))
+def _fold(found: Match, rewriter: Rewriter) -> Value | None:
+    node, operand, product = found["root"].node, found["operand"].known, rewriter.new(found["x"])
+    if product.dtype not in (FLOAT32, FLOAT64):
+        return None
+    bias = np.zeros((), product.dtype)
+    if (shifted := product.made_by(ops.add)) and shifted.inputs[1].is_constant:
+        product, bias = shifted.inputs[0], shifted.inputs[1].known
+    layer = product.node
+    if layer is None or not is_linear_layer(layer):
+        return None
+    if not all(is_per_channel(array, product) for array in (operand, bias)):
+        return None
+    # A layer from before a loop would be computed again in each step.
+    if not rewriter.rounding.may_change(node) or not current_builder().holds(product):
+        return None
+    if node.op in (ops.add, ops.subtract):
+        bias = bias + operand if node.op is ops.add else bias - operand
+        return product + bias.reshape(bias.shape[-1:])
+    scale = (operand if node.op is ops.multiply else 1 / operand).reshape(-1)
+    weights, bias = layer.inputs[1].known * scale, bias.reshape(-1) * scale
+    is_safe = is_moderate(scale) and is_moderate(weights) and np.isfinite(bias).all()
+    if _is_shared(found["x"], rewriter) or not is_safe:
+        return None
+    product = layer.op(layer.inputs[0], weights, **layer.attrs)
+    return product + bias if shifted else product
+
+
+def _is_shared(old: Value, rewriter: Rewriter) -> bool:
+    """Whether another node needs the product as it is, so that it would be computed twice."""
+    while old.node is not None and old.node.op in ARITHMETIC:
+        old = next(value for value in old.node.inputs if not value.is_constant)
+        if rewriter.readers[old] > 1:
+            return True
+    return False
 
 
 def is_linear_layer(node: Node) -> bool:

@@ -16,11 +16,11 @@ Where a pattern is expected, a string stands for `Named(string)` and a number fo
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ml_dtypes
 
@@ -229,10 +229,13 @@ class Rewriter:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.readers: Counter[Value] = graph.reader_counts()
         self.state: dict[Any, Any] = {}
         """For rules that share work between matches."""
         self._new: dict[Value, Value] = {}
+
+    @cached_property
+    def readers(self) -> Counter[Value]:
+        return self.graph.reader_counts()
 
     @cached_property
     def rounding(self) -> Rounding:
@@ -248,20 +251,33 @@ Rule = Callable[[Match, Rewriter], Value | Sequence[Value] | None]
 R = TypeVar("R", bound=Rule)
 
 
+class _Entry(NamedTuple):
+    pattern: Pattern
+    rule: Rule
+    covers: Sequence[str]
+
+
 @dataclass
 class Rules:
     """Rewrite rules. At each node, the first that fits and does not decline is used."""
 
-    entries: list[tuple[Pattern, Rule]] = field(default_factory=list)
+    entries: list[_Entry] = field(default_factory=list)
 
-    def on(self, pattern: Pattern) -> Callable[[R], R]:
-        """Register the decorated function as the rule for `pattern`."""
+    def on(self, pattern: Pattern, covers: Sequence[str] = ()) -> Callable[[R], R]:
+        """Register the decorated function as the rule for `pattern`.
+
+        `covers` names the parts that other rules would only replace in vain, once this one fits.
+        """
 
         def register(rule: R) -> R:
-            self.entries.append((pattern, rule))
+            self.entries.append(_Entry(pattern, rule, covers))
             return rule
 
         return register
+
+    def given(self, test: Callable[[Match], object]) -> Rules:
+        """These rules, for the matches that pass `test`."""
+        return Rules([entry._replace(pattern=entry.pattern.given(test)) for entry in self.entries])
 
     def __add__(self, other: Rules) -> Rules:
         return Rules(self.entries + other.entries)
@@ -274,25 +290,31 @@ class Rules:
         Only nodes that pass `at` are roots. The other nodes of a match are dropped unless
         something else reads them. `options` are those of `Builder`.
         """
-        by_root: dict[Op, list[tuple[Pattern, Rule]]] = {}
-        for entry in self.entries:
-            for op in entry[0].roots:
-                by_root.setdefault(op, []).append(entry)
         rewriter = Rewriter(graph)
-        matches = {
-            node: [
-                (rule, found)
-                for pattern, rule in by_root[node.op]
-                for found in pattern.match(y, {"root": y, _READERS: rewriter.readers})
-            ]
-            for node in graph.walk()
-            if node.op in by_root and at(node)
-            for y in node.outputs[:1]
-        }
+        matches = self._matches(rewriter, at)
 
         def replace(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
             rewriter._new.update(zip(node.inputs, inputs, strict=True))
             results = (rule(found, rewriter) for rule, found in matches.get(node, ()))
             return next((result for result in results if result is not None), None)
 
-        return rewrite(graph, replace, **options) if any(matches.values()) else graph
+        return rewrite(graph, replace, **options) if matches else graph
+
+    def _matches(
+        self, rewriter: Rewriter, at: Callable[[Node], bool]
+    ) -> dict[Node, list[tuple[Rule, Match]]]:
+        by_root: dict[Op, list[_Entry]] = defaultdict(list)
+        for entry in self.entries:
+            for op in entry.pattern.roots:
+                by_root[op].append(entry)
+        matches: dict[Node, list[tuple[Rule, Match]]] = defaultdict(list)
+        covered: set[Value] = set()
+        for node in reversed([node for node in rewriter.graph.walk() if node.op in by_root]):
+            if not node.outputs or (y := node.outputs[0]) in covered or not at(node):
+                continue
+            for pattern, rule, covers in by_root[node.op]:
+                for found in pattern.match(y, {"root": y, _READERS: rewriter.readers}):
+                    matches[node].append((rule, found))
+                    parts = (found[name] for name in covers if name in found)
+                    covered.update(x for x in parts if rewriter.readers[x] == 1)
+        return matches

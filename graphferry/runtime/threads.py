@@ -26,7 +26,7 @@ def lane_count(graph: Graph, threads: int | None) -> int:
 
     BLAS shares only its products, and its idle threads spin, so the two kinds cannot be mixed.
     """
-    shared = sum(_work(node) for node in graph.nodes if node.op in (fused.layer, fused.attention))
+    shared = sum(_work(node) for node in graph.nodes if node.op in (fused.layer, ops.attention))
     if shared < _LEAST_SHARED_WORK:
         return 0
     unshared = sum(_work(node) for node in graph.nodes if node.op in _PRODUCTS)

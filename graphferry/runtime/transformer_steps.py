@@ -1,13 +1,14 @@
-"""Steps for layer normalisation, GELU and attention."""
+"""Steps for layer and RMS normalisation, GELU and attention, in the forms that are raised."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Node
 from graphferry.graph.dtypes import Array
-from graphferry.runtime import fused
 from graphferry.runtime.plan import Planner, emits
 from graphferry.runtime.tensor_steps import matching_parts
 
@@ -21,42 +22,52 @@ GELU_SERIES = (
     1.75627732e-09,
 )
 """A minimax fit: erf(x / sqrt(2)) is tanh(x * p(x * x)) to within 6e-8, a float32's own rounding."""
+_TANH_SERIES = (math.sqrt(2 / math.pi), math.sqrt(2 / math.pi) * 0.044715)
 _CHUNK = 2**17
 """Elements that stay in the level 2 cache through a run of steps."""
 
 
-@emits(fused.standardize)
-def standardize(planner: Planner, node: Node) -> None:
+@emits(ops.layer_norm, ops.rms_norm)
+def normalize(planner: Planner, node: Node) -> None:
     whole = planner.contiguous(planner.array(node.inputs[0]))
-    count = whole.shape[-1]
+    count = math.prod(whole.shape[node.attrs["axes"][0] :])
     result = planner.output(node, node.inputs).reshape(-1, count)
+    weights = [planner.array(w).reshape(-1) for w in node.inputs[1:]]
     for x, out in matching_parts(planner, [whole.reshape(-1, count)], result, passes=4, whole=1):
         totals = planner.scratch([len(x)], x.dtype)
-        planner.step(np.add.reduce, x, 1, None, totals)
-        planner.ufunc(np.divide, totals, count, totals)
-        planner.ufunc(np.subtract, x, totals[:, None], out)
-        planner.step(np.vecdot, out, out, totals)
+        if node.op is ops.layer_norm:
+            planner.step(np.add.reduce, x, 1, None, totals)
+            planner.ufunc(np.divide, totals, count, totals)
+            planner.ufunc(np.subtract, x, totals[:, None], out)
+        centred = out if node.op is ops.layer_norm else x
+        planner.step(np.vecdot, centred, centred, totals)
         planner.ufunc(np.divide, totals, count, totals)
         planner.ufunc(np.add, totals, node.attrs["epsilon"], totals)
         planner.ufunc(np.sqrt, totals, totals)
-        planner.ufunc(np.divide, out, totals[:, None], out)
+        planner.ufunc(np.divide, centred, totals[:, None], out)
+        for ufunc, weight in zip((np.multiply, np.add), weights, strict=False):
+            if (weight != ufunc.identity).any():
+                planner.ufunc(ufunc, out, weight, out)
 
 
-@emits(fused.gelu)
+@emits(ops.gelu)
 def gelu(planner: Planner, node: Node) -> None:
     whole = planner.contiguous(planner.array(node.inputs[0])).reshape(-1)
     result = planner.output(node, node.inputs).reshape(-1)
+    terms = _TANH_SERIES if node.attrs["approximate"] else GELU_SERIES
     for x, out in matching_parts(planner, [whole], result, passes=16):
         scratch = planner.scratch([2, min(x.size, _CHUNK)], x.dtype)
         for start in range(0, x.size, _CHUNK):
             part = x[start : start + _CHUNK]
             square, series = scratch[:, : part.size]
-            _gelu_steps(planner, part, square, series, out[start : start + _CHUNK])
+            _gelu_steps(planner, terms, part, square, series, out[start : start + _CHUNK])
 
 
-def _gelu_steps(planner: Planner, x: Array, square: Array, series: Array, out: Array) -> None:
+def _gelu_steps(
+    planner: Planner, terms: tuple[float, ...], x: Array, square: Array, series: Array, out: Array
+) -> None:
     """As `x / (1 + exp(-2 * x * p(x * x)))`. SciPy's erf is twenty times slower."""
-    coefficients = tuple(np.float32(-2 * c) for c in GELU_SERIES)
+    coefficients = tuple(np.float32(-2 * c) for c in terms)
     if planner.jit:
         from graphferry.runtime.jit.loops import odd_series
 
@@ -72,9 +83,10 @@ def _gelu_steps(planner: Planner, x: Array, square: Array, series: Array, out: A
     planner.ufunc(np.divide, x, series, out)
 
 
-@emits(fused.attention)
+@emits(ops.attention)
 def attention(planner: Planner, node: Node) -> None:
     inputs, result = [planner.array(x) for x in node.inputs], planner.output(node)
+    inputs[1] = inputs[1].swapaxes(-1, -2)
     passes = 8 * inputs[1].shape[-1] // result.shape[-1] + 1
     for q, k, v, *mask, out in matching_parts(planner, inputs, result, passes, whole=2):
         shape = (*out.shape[:-1], k.shape[-1])

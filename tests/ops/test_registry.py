@@ -25,6 +25,7 @@ SAMPLED = [op for op in OURS if op.samples]
 WITH_RULES = [op for op in SAMPLED if not isinstance(op.grad, NoGradient)]
 
 NEED_RANKS = {
+    "attention": lambda sample, constant_literals: True,
     "einsum": lambda sample, constant_literals: "..." in sample.attrs["equation"],
     "irfft": lambda sample, constant_literals: True,
     "onehot": lambda sample, constant_literals: not constant_literals,

@@ -11,7 +11,7 @@ import graphferry as gf
 from graphferry import ops
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.types import type_of
-from graphferry.runtime.steps import Lanes
+from graphferry.runtime.steps import Lanes, _meet
 from tests.arrays import floats
 
 SEEDED = settings(
@@ -34,7 +34,7 @@ def with_stalled_lanes(plan, args, order):
     stretches = [[[]] for _ in lanes]
     for lane, own in zip(lanes, stretches, strict=True):
         for call in lane.calls:
-            own.append([]) if call.func == plan.steps._meet else own[-1].append(call)
+            own.append([]) if call.func == _meet else own[-1].append(call)
     calls = [
         c for together in zip(*stretches, strict=True) for own in together[::order] for c in own
     ]
@@ -147,7 +147,7 @@ def test_a_transformer(sharing, batch, masked):
     mask = (
         np.where(np.arange(7) < 5, 0, masked).astype("float32")[None, None, None].repeat(batch, 0)
     )
-    assert {"attention", "standardize", "gelu"} <= set(check(encoder, floats(batch, 7, 32), mask))
+    assert {"attention", "layer_norm", "gelu"} <= set(check(encoder, floats(batch, 7, 32), mask))
 
 
 def test_gelu_over_all_magnitudes():
@@ -218,7 +218,7 @@ def test_a_mean_must_be_as_exact_as_its_dtype(third, is_fused):
         centred = x - ops.reduce_sum(x, axes=[-1], keepdims=True) * third
         return centred / ops.sqrt(ops.reduce_mean(centred**2, axes=[-1], keepdims=True) + 1e-5)
 
-    assert ("standardize" in check(function, np.array([[0, 1, 3]]) + 1e4)) == is_fused
+    assert ("layer_norm" in check(function, np.array([[0, 1, 3]]) + 1e4)) == is_fused
 
 
 def test_a_layer_before_a_loop_stays_there():

@@ -13,7 +13,9 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, composite, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT32
 from graphferry.ops.rules import normalize_axes
-from graphferry.passes.affine import is_per_channel
+from graphferry.passes.affine import biased, unpadded
+from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, Sole, constant
+from graphferry.passes.raising.arithmetic import arithmetic_rules
 
 
 @composite("conv_with_bias", is_registered=False)
@@ -44,76 +46,93 @@ def pieces(x: Value, /, lengths: Sequence[int], axis: int) -> tuple[Value, ...]:
     return ops.split(x, lengths, axis)
 
 
+_LAYERS, _CHANNELS_FIRST = Rules(), Rules()
+_FIRST_OPSETS = {ops.gelu: 20, ops.rms_norm: 23, ops.attention: 23, ops.silu: 24}
+_FIRST_OPSETS |= {ops.hard_swish: 14, ops.layer_norm: 17}
+
+
+def has_operator(op: Op, opset: int) -> bool:
+    """Whether ONNX has `op`, one of those that arithmetic is raised to, at `opset`."""
+    return opset >= _FIRST_OPSETS[op]
+
+
+def expanded_at(opset: int) -> set[Op]:
+    """The ops that are better expanded before their rules are reached."""
+    missing = {op for op in (ops.rms_norm, ops.attention, ops.silu) if not has_operator(op, opset)}
+    # Attention is found among matrix products, which Keras writes as einsums.
+    return {ops.batch_norm, *missing, *([] if ops.attention in missing else [ops.einsum])}
+
+
+def raise_to_operators(graph: Graph, opset: int) -> Graph:
+    """Arithmetic for which `opset` has no operator stays as the source wrote it."""
+    rules = arithmetic_rules(
+        graph, lambda op, found: has_operator(op, opset) and found["root"].dtype == FLOAT32
+    )
+    return rules.apply(graph, folds_weights=True)
+
+
 def fuse_layers(graph: Graph) -> Graph:
     """While channels are last: zero padding and biases go into convolutions and products."""
-    readers = graph.reader_counts()
-
-    def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op is ops.conv:
-            return _with_padding_inside(*inputs, **node.attrs)
-        if node.op is not ops.add or readers[node.inputs[0]] > 1 or not inputs[1].is_constant:
-            return None
-        y, bias = inputs
-        if y.node is None or not y.rank or not y.dims[-1] or not is_per_channel(bias.known, y):
-            return None
-        vector = np.broadcast_to(bias.known.reshape(-1), y.dims[-1]).copy()
-        if y.node.op is ops.conv:
-            return conv_with_bias(*y.node.inputs, vector, geometry=y.node.attrs)
-        if y.node.op is ops.matmul and all(x.rank == 2 for x in y.node.inputs):
-            return gemm(*y.node.inputs, vector)
-        return None
-
-    return rewrite(graph, rule, folds_weights=True)
-
-
-def _with_padding_inside(x: Value, w: Value, padding: Any, **attrs: Any) -> Value | None:
-    pad = x.made_by(ops.pad)
-    if not pad or pad.attrs["mode"] != "constant" or padding in ("same_upper", "same_lower"):
-        return None
-    inner, widths, fill = pad.inputs
-    if not (widths.is_constant and fill.is_constant) or fill.known.any():
-        return None
-    pairs = widths.known.reshape(-1, 2)
-    if pairs.min() < 0 or pairs[[0, -1]].any() or 0 in (inner.shape or ()):
-        return None
-    return ops.conv(inner, w, padding=pairs[1:-1] + (0 if padding == "valid" else padding), **attrs)
+    return _LAYERS.apply(graph, folds_weights=True)
 
 
 def fuse_channels_first(graph: Graph) -> Graph:
     """Once transposes have sunk: global pooling, and the batch norms that were not folded."""
-    readers = graph.reader_counts()
+    return _CHANNELS_FIRST.apply(graph, folds_weights=True)
 
-    def by_channel(y: Value, op: Op) -> tuple[Value, Any] | None:
-        """If `y` is `op` of a tensor and one constant for each channel, those two."""
-        if (node := y.made_by(op)) is None or not node.inputs[1].is_constant:
-            return None
-        x, array = node.inputs[0], node.inputs[1].known
-        if x.dtype != FLOAT32 or (x.rank or 0) < 3 or array.ndim > x.ndim:
-            return None
+
+@_LAYERS.on(Call(ops.conv, Named("x", Call(ops.pad)), "weights"))
+def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
+    attrs, inner = found["root"].node.attrs, unpadded(found["x"])
+    if inner is None or attrs["padding"] in ("same_upper", "same_lower"):
+        return None
+    padding = inner[1] + (0 if attrs["padding"] == "valid" else attrs["padding"])
+    x, weights = rewriter.new(inner[0]), rewriter.new(found["weights"])
+    return ops.conv(x, weights, **{**attrs, "padding": padding})
+
+
+_A, _B = (Named(name).where(lambda x: x.rank == 2) for name in "ab")
+
+
+@_LAYERS.on(biased((Call(ops.conv) | _A @ _B).where(lambda y: y.rank and y.dims[-1])))
+def _biased_layer(found: Match, rewriter: Rewriter) -> Value | None:
+    y = rewriter.new(found["product"])
+    bias = np.broadcast_to(found["bias"].known.reshape(-1), found["product"].dims[-1]).copy()
+    if conv := y.made_by(ops.conv):
+        return conv_with_bias(*conv.inputs, bias, geometry=conv.attrs)
+    return gemm(*product.inputs, bias) if (product := y.made_by(ops.matmul)) else None
+
+
+def _by_channel(name: str) -> Pattern:
+    """A finite constant with one entry for each channel of "x"."""
+
+    def fits(found: Match) -> bool:
+        x, array = found["x"], found[name].known
         shape = (1,) * (x.ndim - array.ndim) + array.shape
-        fits = 1 < array.size == shape[1] == x.dims[1] and np.isfinite(array).all()
-        return (x, array.reshape(-1)) if fits else None
+        is_vector = array.ndim <= x.ndim and 1 < array.size == shape[1] == x.dims[1]
+        return is_vector and np.isfinite(array).all()
 
-    def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op is ops.reduce_mean:
-            return _pooled(inputs[0], **node.attrs)
-        if node.op is not ops.add or readers[node.inputs[0]] > 1:
-            return None
-        shifted = by_channel(node.outputs[0], ops.add)
-        if not shifted or not (scaled := by_channel(inputs[0], ops.multiply)):
-            return None
-        x, mean = by_channel(scaled[0], ops.subtract) or (scaled[0], np.zeros_like(scaled[1]))
-        return channel_affine(x, mean, scaled[1], shifted[1])
-
-    return rewrite(graph, rule, folds_weights=True)
+    return constant(name).given(fits)
 
 
-def _pooled(x: Value, axes: Any, keepdims: bool) -> Value | None:
-    if x.dtype != FLOAT32 or x.rank != 4 or not all(x.dims[1:]):
+_IMAGE = Named("x").where(lambda x: x.dtype == FLOAT32 and (x.rank or 0) >= 3)
+_SCALED = (_IMAGE - _by_channel("mean") | _IMAGE) * _by_channel("scale")
+
+
+@_CHANNELS_FIRST.on(Sole(_SCALED) + _by_channel("offset"))
+def _batch_norm(found: Match, rewriter: Rewriter) -> Value:
+    scale, offset = (found[name].known.reshape(-1) for name in ("scale", "offset"))
+    mean = found["mean"].known.reshape(-1) if "mean" in found else np.zeros_like(scale)
+    return channel_affine(rewriter.new(found["x"]), mean, scale, offset)
+
+
+@_CHANNELS_FIRST.on(Call(ops.reduce_mean, _IMAGE.where(lambda x: x.rank == 4 and all(x.dims[1:]))))
+def _global_pool(found: Match, rewriter: Rewriter) -> Value | None:
+    attrs = found["root"].node.attrs
+    if sorted(normalize_axes(attrs["axes"], 4)) != [2, 3]:
         return None
-    if sorted(normalize_axes(axes, 4)) != [2, 3]:
-        return None
-    return global_average(x) if keepdims else ops.squeeze(global_average(x), (2, 3))
+    y = global_average(rewriter.new(found["x"]))
+    return y if attrs["keepdims"] else ops.squeeze(y, (2, 3))
 
 
 def fuse_splits(graph: Graph) -> Graph:

@@ -82,7 +82,8 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
 
 def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     """The graph in native nodes, and the opset that they are of."""
-    keep = {*to_onnx.load().rules, ops.reduce_mean} - {ops.batch_norm}
+    version = opset or OPSETS[0]
+    keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
     graph = program.graph
     if any(node.has_effect for node in graph.nodes):
         graph = rewrite(graph, _without_checks)
@@ -90,8 +91,7 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
     checking = {n.source for n in program.graph.walk() if n.op is ops.while_op and n.has_effect}
     graph = fuse_recurrent_loops(graph, spared=checking)
-    graph = fusion.fuse_layers(guard_against_optimiser(graph))
-    version = opset or OPSETS[0]
+    graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     while True:
         with targeting(version) as wanted:
             translation = Translation(to_onnx, program)

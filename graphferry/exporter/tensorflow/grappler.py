@@ -14,9 +14,10 @@ from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers
 from graphferry.exporter.tensorflow.nodes import is_storage_only, is_supported
 from graphferry.exporter.tensorflow.rules.elementwise import broadcasting
 from graphferry.exporter.tensorflow.rules.windows import conv_layer
-from graphferry.graph import Graph, Node, Value, current_builder, rewrite
+from graphferry.graph import Graph, Node, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, is_float
-from graphferry.passes.affine import is_moderate, is_per_channel
+from graphferry.passes.affine import biased, is_moderate
+from graphferry.passes.patterns import Call, Either, Match, Rewriter, Rules, Sole
 from graphferry.passes.rounding import ARITHMETIC
 
 _REGROUPED = (*ARITHMETIC, *CONTRACTIONS, ops.neg, ops.sqrt, ops.square)
@@ -30,6 +31,7 @@ _PARTIAL_FUNCTIONS = (
     *(ops.asin, ops.acos, ops.acosh, ops.atanh),
 )
 _FUSED_ACTIVATIONS = (ops.relu, ops.relu6, ops.leaky_relu)
+_WHOLE_LAYERS = Rules()
 
 
 def guard_against_grappler(graph: Graph) -> Graph:
@@ -47,7 +49,8 @@ def guard_against_grappler(graph: Graph) -> Graph:
         resembles = has_activations and any(map(_resembles_an_activation, (producer, reader)))
         return resembles or any(map(_has_extreme_factor, (producer, reader)))
 
-    return _with_whole_layers(insert_barriers(graph, _regroups, miscompiles, _true_division))
+    guarded = insert_barriers(graph, _regroups, miscompiles, _true_division)
+    return _WHOLE_LAYERS.apply(guarded, folds_weights=True)
 
 
 def _regroups(producer: Node, reader: Node) -> bool:
@@ -82,28 +85,17 @@ def _has_extreme_factor(node: Node) -> bool:
     return any(x.is_constant and x.known.any() and not is_moderate(x.known) for x in node.inputs)
 
 
-def _with_whole_layers(graph: Graph) -> Graph:
-    """Join each convolution of open sizes to the bias and activation that Grappler fuses with it."""
-    if not any(node.op is ops.conv for node in graph.walk()):
-        return graph
-    readers = graph.reader_counts()
+# Convolutions of open sizes are joined to the bias and activation that Grappler fuses with them.
+_OPEN_CONV = Call(ops.conv).where(lambda y: y.dtype == FLOAT32 and None in (y.shape or ()))
+_LAYER = biased(_OPEN_CONV).given(
+    lambda found: found["bias"].known.size == found["product"].dims[-1]
+)
 
-    def rule(node: Node, inputs: list[Value]) -> Value | None:
-        if node.op not in (ops.add, *_FUSED_ACTIVATIONS) or readers[node.inputs[0]] > 1:
-            return None
-        y, *others = inputs
-        if y.node is None or y.dtype != FLOAT32 or not current_builder().holds(y):
-            return None
-        layer: Value | None = None
-        with current_builder().at(y.node.source):
-            if node.op is not ops.add:
-                if y.node.op is conv_layer and y.node.attrs["activation"] is None:
-                    activation = (node.op, node.attrs)
-                    layer = conv_layer(*y.node.inputs, y.node.attrs["geometry"], activation)
-            elif y.node.op is ops.conv and None in (y.shape or ()) and others[0].is_constant:
-                bias = others[0].known
-                if bias.size == y.dims[-1] and is_per_channel(bias, y):
-                    layer = conv_layer(*y.node.inputs, bias.reshape(-1), y.node.attrs)
-        return layer
 
-    return rewrite(graph, rule, folds_weights=True)
+@_WHOLE_LAYERS.on(Either(*(Call(op, Sole(_LAYER)) for op in _FUSED_ACTIVATIONS), _LAYER))
+def _whole_layer(found: Match, rewriter: Rewriter) -> Value:
+    last, conv = found["root"].node, found["product"].node
+    activation = None if last.op is ops.add else (last.op, last.attrs)
+    inputs = [*map(rewriter.new, conv.inputs), found["bias"].known.reshape(-1)]
+    with current_builder().at(conv.source):
+        return conv_layer(*inputs, conv.attrs, activation)

@@ -14,6 +14,7 @@ from graphferry.ops.rules import normalize_axis
 
 onnx_op.renames(
     {
+        "HardSwish": ops.hard_swish,
         "Relu": ops.relu,
         "Sigmoid": ops.sigmoid,
         "Softplus": ops.softplus,
@@ -71,19 +72,14 @@ def hard_sigmoid(x: Value, /, *, alpha: float, beta: float) -> Value:
     return ops.hard_sigmoid(x, alpha, beta)
 
 
-@onnx_op("HardSwish")
-def hard_swish(x: Value, /) -> Value:
-    return x * hard_sigmoid(x, alpha=1 / 6, beta=0.5)
-
-
 @onnx_op("Mish")
 def mish(x: Value, /) -> Value:
     return x * ops.tanh(ops.softplus(x))
 
 
-@onnx_op("Swish")
+@onnx_op("Swish", op=ops.silu)
 def swish(x: Value, /, *, alpha: float) -> Value:
-    return x * ops.sigmoid(x if alpha == 1 else x * alpha)
+    return ops.silu(x) if alpha == 1 else x * ops.sigmoid(x * alpha)
 
 
 @onnx_op("SwiGLU")

@@ -155,7 +155,7 @@ def causal_conv(
         ops.check(ops.equal(ops.size_of(past, 1), history), message="the state has a wrong length")
         whole = ops.concat(past, x, axis=1)
     y = _biased(ops.conv(whole, w, dilations=dilation, groups=None), bias)
-    return y * ops.sigmoid(y) if gated else y, channels_first(whole[:, _size(x, 1) :])
+    return ops.silu(y) if gated else y, channels_first(whole[:, _size(x, 1) :])
 
 
 @onnx_op("DeformConv")

@@ -10,6 +10,7 @@ from graphferry.graph import Op, Value
 from graphferry.graph.dtypes import INT64, DType, is_complex, is_float
 from graphferry.mappings import tensorflow_op
 from graphferry.ops.slices import as_real
+from graphferry.passes.patterns import Call, Named
 
 REDUCTIONS = {
     "All": ops.reduce_all,
@@ -29,17 +30,19 @@ RUNNING_TOTALS = {
 # tf.math.count_nonzero is a Python function: graphs spell it NotEqual, Cast, Sum.
 tensorflow_op.aliases["count_nonzero"] = ops.count_nonzero
 
+_RANK = Call(ops.cast, Call(ops.gather, Call(ops.shape_of, Call(ops.shape_of, "x")), "index"))
+_EVERY_AXIS = Call(ops.arange, 0, _RANK, 1)
+_ZERO = Named("zero").where(
+    lambda x: x.known is not None and x.shape == () and not x.setting().item()
+)
+_FLAGS = Call(ops.not_equal, "x", _ZERO) | Named("x").where(lambda x: x.dtype == bool)
+_NONZERO = Call(ops.cast, _FLAGS, dtype=INT64)
+
 
 def _axes(x: Value, axes: Value) -> Value | None:
     """`None` for range(rank(x)), which is how TensorFlow says "every axis" of an unknown rank."""
-    if (counted := axes.made_by(ops.arange)) is None:
-        return ops.flatten(axes)
-    start, stop, step = counted.inputs
-    for op in (ops.cast, ops.gather, ops.shape_of, ops.shape_of):
-        if (node := stop.made_by(op)) is None:
-            return axes
-        stop = node.inputs[0]
-    return None if stop is x and start.entries() == (0,) and step.entries() == (1,) else axes
+    found = _EVERY_AXIS.first(axes)
+    return None if found and found["x"] is x else ops.flatten(axes)
 
 
 def _reduction(op: Op) -> Callable[..., Value]:
@@ -85,18 +88,6 @@ for table, make in (
 
 @tensorflow_op("Sum", op=ops.reduce_sum)
 def reduce_sum(x: Value, axes: Value, *, keep_dims: bool) -> Value:
-    if (counted := _tested_for_zero(x)) is not None:
-        return ops.count_nonzero(counted, _axes(x, axes), keep_dims)
+    if found := _NONZERO.first(x):
+        return ops.count_nonzero(found["x"], _axes(x, axes), keep_dims)
     return ops.reduce_sum(x, _axes(x, axes), keep_dims)
-
-
-def _tested_for_zero(x: Value) -> Value | None:
-    """`y`, if `x` is `cast(y != 0, int64)`, or `cast(y, int64)` of a bool `y`."""
-    cast = x.made_by(ops.cast)
-    if cast is None or x.dtype != INT64 or cast.inputs[0].dtype != bool:
-        return None
-    test = cast.inputs[0].made_by(ops.not_equal)
-    for tested, zero in (test.inputs, test.inputs[::-1]) if test else ():
-        if zero.known is not None and zero.shape == () and not zero.setting().item():
-            return tested
-    return cast.inputs[0]

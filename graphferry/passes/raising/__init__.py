@@ -2,6 +2,9 @@
 
 The imported graph keeps the source's names and weights. It is raised only on its way to a back
 end, and only to the ops that the back end has, since any other would be expanded again.
+
+`raise_ops` comes before lowering. Arithmetic is easier to recognise after it, so a back end then
+applies `arithmetic.arithmetic_rules`, for the forms that it has.
 """
 
 from __future__ import annotations
@@ -9,11 +12,12 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from graphferry.graph import Graph, Op
+from graphferry.passes.raising.batch_norms import raise_batch_norms
 
 Stage = Callable[[Graph, Collection[Op]], Graph]
 """Given the ops that a back end has. It returns the graph itself if there is nothing to raise."""
 
-_STAGES: tuple[Stage, ...] = ()
+_STAGES: tuple[Stage, ...] = (raise_batch_norms,)
 
 
 def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.onnx.fusion import channel_affine, gemm, pieces
+from graphferry.exporter.onnx.fusion import channel_affine, gemm, has_operator, pieces
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, opset, to_onnx
 from graphferry.exporter.onnx.windows import is_empty, layer, sizes_of
@@ -15,9 +17,10 @@ from graphferry.exporter.targets import Inexpressible, expected_types
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64
 from graphferry.graph.types import tensor_type
+from graphferry.ops.attention import attention_bias, masked_rows
 from graphferry.ops.rules import Axes, normalize_axes
 
-_GELU_OPSET = 20
+_LOWEST = np.finfo(np.float32).min
 _SLOPE = 2 * (2 / np.pi) ** 0.5
 
 
@@ -96,21 +99,74 @@ def selu(x: Value, alpha: float, scale: float) -> Value:
 
 @to_onnx(ops.gelu)
 def gelu(x: Value, approximate: bool) -> Value:
-    if approximate and opset() < _GELU_OPSET:
+    if approximate and not has_operator(ops.gelu, opset()):
         # The same function, without the digits that 1 + tanh loses where tanh is near -1.
         refuse_narrow_floats(x)
         return x / (1 + ops.exp(x * (x * x * (-0.044715 * _SLOPE) - _SLOPE)))
     return node("Gelu", x, approximate="tanh" if approximate else "none")
 
 
+@to_onnx(ops.silu)
+def silu(x: Value) -> Value:
+    _only_if(x.dtype == FLOAT32 and has_operator(ops.silu, opset()))
+    return node("Swish", x)
+
+
+@to_onnx(ops.hard_swish)
+def hard_swish(x: Value) -> Value:
+    _only_if(x.dtype == FLOAT32)
+    return node("HardSwish", x)
+
+
 @to_onnx(ops.layer_norm)
-def layer_norm(x: Value, scale: Value, offset: Value, axes: Axes, epsilon: float) -> Value:
-    _only_if(x.rank and {x.dtype, scale.dtype, offset.dtype} == {FLOAT32})
+def layer_norm(x: Value, *weights: Value, axes: Axes, epsilon: float) -> Value:
+    return _normalization("LayerNormalization", x, weights, axes, epsilon)
+
+
+@to_onnx(ops.rms_norm)
+def rms_norm(x: Value, scale: Value, axes: Axes, epsilon: float) -> Value:
+    _only_if(has_operator(ops.rms_norm, opset()))
+    return _normalization("RMSNormalization", x, [scale], axes, epsilon)
+
+
+def _normalization(
+    op_type: str, x: Value, weights: Sequence[Value], axes: Axes, epsilon: float
+) -> Value:
+    _only_if(x.rank and all(v.dtype == FLOAT32 for v in (x, *weights)))
     count = len(found := sorted(normalize_axes(axes, x.ndim)))
     _only_if(count and found[0] == x.ndim - count and all(shape := x.dims[-count:]))
-    _only_if(all(v.shape in ((), shape) for v in (scale, offset)))
-    weights = (ops.broadcast_to(v, shape) for v in (scale, offset))
-    return node("LayerNormalization", x, *weights, axis=-count, epsilon=epsilon)
+    _only_if(all(v.shape in ((), shape) for v in weights))
+    whole = (ops.broadcast_to(v, shape) for v in weights)
+    return node(op_type, x, *whole, axis=-count, epsilon=epsilon)
+
+
+@to_onnx(ops.attention)
+def attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -> Value:
+    """onnxruntime's kernel takes no empty tensor and broadcasts little. Those cases take a branch."""
+    scale, is_4d = attrs["scale"], q.rank == k.rank == v.rank == 4
+    _only_if(has_operator(ops.attention, opset()) and q.dtype == FLOAT32 and is_4d)
+    _only_if((scale is None or scale > 0) and all(m.rank in range(5) for m in mask))
+    (batch, heads, rows, width), keys, values = map(sizes_of, (q, k, v))
+    tests = [ops.greater(size, 0) for size in (batch, heads, rows, width, keys[2], values[3])]
+    for sizes in (keys, values):
+        tests += [ops.equal(sizes[0], batch), ops.equal(sizes[1] * attrs["groups"], heads)]
+    for m in mask:
+        pairs = zip(sizes_of(m)[::-1], (keys[2], rows, heads, batch), strict=False)
+        tests += [ops.equal(size, 1) | ops.equal(size, whole) for size, whole in pairs]
+
+    def by_operator() -> list[Value]:
+        if not mask:
+            return [node("Attention", q, k, v, scale=scale, is_causal=int(attrs["causal"]))]
+        bias = attention_bias(q, k, *mask, causal=attrs["causal"])
+        assert bias is not None
+        # The kernel would take the lowest float, which masks often hold, for minus infinity.
+        finite = ops.select(ops.equal(bias, _LOWEST), np.nextafter(_LOWEST, 0), bias)
+        y = node("Attention", q, k, v, ops.broadcast_to(finite, [rows, keys[2]]), scale=scale)
+        return [y if attrs["zero_masked_rows"] else ops.select(masked_rows(bias), np.nan, y)]
+
+    open_tests = [test for test in tests if not (test.is_constant and test.known)]
+    fits = reduce(ops.boolean_and, open_tests or tests)
+    return ops.cond(fits, by_operator, lambda: [ops.attention.expand([q, k, v, *mask], attrs)])[0]
 
 
 @to_onnx(channel_affine)
