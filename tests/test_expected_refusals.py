@@ -16,6 +16,7 @@ def test_a_refusal_must_give_the_listed_reason():
         raise gf.GraphFerryError("out of memory")
 
 
+@pytest.mark.expects_internal_error
 def test_a_bug_is_no_refusal():
     with pytest.raises(AssertionError, match="no refusal"), refused("no such op"):
         raise gf.InternalError("no such op")

@@ -278,7 +278,7 @@ def test_pairwise_logic(dtype):
     [
         (lambda: ops.match_condition([1], 16), "unknown condition 16"),
         (lambda: ops.match_condition([1], "<"), "one of near, not_near, less"),
-        (lambda: ops.match_condition([1], "less", "1"), "must be a number"),
+        (lambda: ops.match_condition([1], "less", "1"), "to be a number"),
         (lambda: ops.first_index([1], "near", eps=-1), "eps must be"),
         (lambda: ops.norm2([True]), "expected integer or float"),
         (lambda: ops.dot(np.ones(2), np.ones(3)), "broadcast"),

@@ -3,7 +3,7 @@ from itertools import product
 import numpy as np
 
 from tests.arrays import assert_close, awkward, bools, complexes, floats, ints
-from tests.mappings.tensorflow.harness import raw, tf
+from tests.mappings.tensorflow.harness import case, raw, tf
 
 SINGULAR = np.float32([[1, 2], [2, 4]])
 SQUARE = floats(2, 4, 4, dtype="f8")
@@ -44,7 +44,12 @@ CASES = [
     einsum("abc,bc->a", (2, 3, 4), (4, 3)).using(fails="broadcast"),
     raw("Cholesky", input=SQUARE + 8 * np.eye(4)),
     raw("Cholesky", input=COMPLEX @ COMPLEX.conj().swapaxes(1, 2)),
-    raw("Cholesky", input=np.float32([[[2, 0], [1, 2]], [[1, 0], [2, 1]]])),
+    # Where a matrix has no factor, TensorFlow leaves the upper triangle uninitialised.
+    case(
+        "Cholesky",
+        lambda x: tf.linalg.band_part(tf.linalg.cholesky(x), -1, 0),
+        np.float32([[[2, 0], [1, 2]], [[1, 0], [2, 1]]]),
+    ),
     raw("Lu", input=SQUARE, output_idx_type=tf.int64),
     raw("Lu", input=floats(2, 1, 1)),
     raw("Lu", input=complexes(6, 5, 5, dtype="c16")),
