@@ -13,7 +13,7 @@ CONTRACTIONS = (*PRODUCTS, ops.einsum)
 Pairs = Callable[[Node, Node], bool]
 """A test of a producer and one of its readers."""
 
-barrier = Op(
+barrier: Op = Op(
     name="barrier",
     kernel=lambda x, /: x,
     types=lambda x: x.type,

@@ -67,7 +67,7 @@ def _not_runnable(*inputs: Any, spec: Native) -> Any:
 
 
 NATIVE, NATIVE_EFFECT = (
-    Op(
+    Op[..., Any](
         name="native",
         kernel=_not_runnable,
         types=lambda *inputs, spec: spec.types,

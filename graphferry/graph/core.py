@@ -49,7 +49,7 @@ NEEDS_RANK = (
 )
 
 
-def _operator(name: str, *, reflected: bool = False) -> Any:
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Value]:
     if reflected:
         return lambda self, other: OPS[name](other, self)
     return lambda *operands: OPS[name](*operands)

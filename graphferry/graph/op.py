@@ -7,13 +7,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
 from graphferry.errors import GraphFerryError, as_extension, at_node, is_builtin
 from graphferry.graph import folding
 from graphferry.graph.builder import ACTIVE, Builder, current_builder
+from graphferry.graph.calls import Declaration, P, R, Signature
 from graphferry.graph.core import OPS, SYNTAX, Node, Value, constant
 from graphferry.graph.dtypes import (
     BOOL,
@@ -59,7 +60,7 @@ class NoGradient:
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Op(Traits):
+class Op(Traits, Signature[P, R]):
     """An operation. Call it on arrays to compute, or on values to add a node.
 
     It has a kernel, a decomposition or both. A back end that lacks the op gets the decomposition.
@@ -160,7 +161,7 @@ class Op(Traits):
     def _fewest_inputs(self) -> int:
         return sum(p.kind is p.POSITIONAL_ONLY for p in self.signature.parameters.values())
 
-    def __call__(self, *args: Any, out: Array | None = None, **attrs: Any) -> Any:
+    def _call(self, *args: Any, out: Array | None = None, **attrs: Any) -> Any:
         if ACTIVE.get() is None:
             return self._compute(args, attrs, out)
         if out is not None:
@@ -182,6 +183,9 @@ class Op(Traits):
         if self.simplify and (simpler := self.simplify(*inputs, **attrs)) is not None:
             return simpler
         return self.apply(current_builder(), inputs, attrs)
+
+    if not TYPE_CHECKING:
+        __call__ = _call
 
     def apply(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
         """Add a node, or what replaces it, for inputs and attributes that have been checked."""
@@ -295,12 +299,12 @@ class Op(Traits):
             )
 
 
-def primitive(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Op]:
+def primitive(name: str, **declaration: Any) -> Declaration:
     """Declare an op by its NumPy kernel. The keywords are the fields of `Op`."""
     return lambda kernel: Op(name=name, kernel=kernel, **declaration)
 
 
-def composite(name: str, **declaration: Any) -> Callable[[Callable[..., Any]], Op]:
+def composite(name: str, **declaration: Any) -> Declaration:
     """Declare an op by its decomposition into other ops. The keywords are the fields of `Op`."""
     return lambda function: Op(name=name, function=function, decomposition=function, **declaration)
 

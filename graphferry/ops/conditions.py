@@ -151,7 +151,7 @@ def match_condition_transform(
 Summary = Callable[[Value, Axes, bool], Value]
 
 
-def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Op]:
+def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Op[..., Value]]:
     """Declare `summary(mask, axes, keepdims)` of the elements that meet a condition."""
 
     def samples() -> list[Any]:
@@ -161,7 +161,7 @@ def _of_matches(name: str, kind: Kind, number: int) -> Callable[[Summary], Op]:
             sample(floats(2, 0), condition="nan"),
         ]
 
-    def declare(summary: Summary) -> Op:
+    def declare(summary: Summary) -> Op[..., Value]:
         def function(
             x: Value,
             /,
@@ -206,7 +206,7 @@ def bool_not(x: Value, /) -> Value:
     return ~x
 
 
-def _pairwise(name: str, number: int) -> Callable[[Callable[..., Value]], Op]:
+def _pairwise(name: str, number: int) -> Callable[[Callable[..., Value]], Op[..., Value]]:
     def samples() -> list[Any]:
         return [sample(ints(2, 3, low=0, high=2), ints(3, low=0)), sample(bools(2, 1), bools(3))]
 

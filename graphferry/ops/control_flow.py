@@ -23,6 +23,7 @@ from graphferry.graph import (
     primitive,
     subgraph,
 )
+from graphferry.graph.calls import Operands
 from graphferry.graph.dtypes import BOOL, Array
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.op import as_value
@@ -215,7 +216,7 @@ def _settled(condition: Value, *details: Value, message: str) -> Value | None:
     simplify=_settled,
     has_effect=True,
 )
-def check(condition: Array, /, *details: Array, message: str = "assertion failed") -> Array:
+def check(condition: Array, /, *details: Operands, message: str = "assertion failed") -> Array:
     """Stop the run, showing `message` and the start of each of `details`, unless all are true."""
     if not condition.all():
         refusal = LimitExceeded if message == NEVER_ENDS else GraphFerryError

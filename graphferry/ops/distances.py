@@ -24,10 +24,10 @@ def _samples() -> list[Any]:
 
 def _distance(
     name: str, number: int, prepare: Callable[[Value], Value] = as_real
-) -> Callable[[Measure], Op]:
+) -> Callable[[Measure], Op[..., Value]]:
     """Declare `measure(x, y, axes, keepdims)`, which sees prepared operands of one shape."""
 
-    def declare(measure: Measure) -> Op:
+    def declare(measure: Measure) -> Op[..., Value]:
         def function(x: Value, y: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
             a = ops.broadcast_to(prepare(x), ops.shape_of(y))
             b = ops.broadcast_to(prepare(y), ops.shape_of(x))

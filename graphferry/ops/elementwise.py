@@ -37,7 +37,7 @@ def unary(
     within: tuple[float, float] = (-2.0, 2.0),
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
-) -> Op:
+) -> Op[..., Value]:
     """Declare an op of one input, of the dtype `kinds`. Samples lie in its domain, or `within`."""
 
     def types(x: Value) -> TensorType:
@@ -70,7 +70,7 @@ def binary(
     within: tuple[float, float] = (-2.0, 2.0),
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
-) -> Op:
+) -> Op[..., Value]:
     """Like `unary`, for two inputs of one dtype."""
 
     def types(a: Value, b: Value) -> TensorType:
@@ -247,19 +247,19 @@ is_nan = unary(
 
 neg = unary("neg", np.negative, lambda g, y, x: -g, "ifc", accuracy=EXACT, modular=True)
 abs = unary("abs", np.abs, lambda g, y, x: g * sign(x), "ifc", result=real_dtype, accuracy=EXACT)
-sign: Op = unary("sign", np.sign, _flat, "ifc", accuracy=EXACT, discontinuous=True)
+sign: Op[..., Value] = unary("sign", np.sign, _flat, "ifc", accuracy=EXACT, discontinuous=True)
 floor = unary("floor", np.floor, _flat, "f", accuracy=EXACT, discontinuous=True)
 ceil = unary("ceil", np.ceil, _flat, "f", accuracy=EXACT, discontinuous=True)
-rint: Op = unary("rint", np.rint, _flat, "f", accuracy=EXACT, discontinuous=True)
+rint: Op[..., Value] = unary("rint", np.rint, _flat, "f", accuracy=EXACT, discontinuous=True)
 sqrt = unary("sqrt", np.sqrt, lambda g, y, x: g * 0.5 / y, domain={0: POSITIVE})
-exp: Op = unary("exp", np.exp, lambda g, y, x: g * y)
+exp: Op[..., Value] = unary("exp", np.exp, lambda g, y, x: g * y)
 expm1 = unary("expm1", np.expm1, lambda g, y, x: g * (y + 1), accuracy=ABSOLUTE)
 log = unary("log", np.log, lambda g, y, x: g / x, domain={0: POSITIVE})
 log1p = unary(
     "log1p", np.log1p, lambda g, y, x: g / (1 + x), accuracy=ABSOLUTE, domain={0: POSITIVE}
 )
 sin = unary("sin", np.sin, lambda g, y, x: g * cos(x), accuracy=ABSOLUTE)
-cos: Op = unary("cos", np.cos, lambda g, y, x: -g * sin(x), accuracy=ABSOLUTE)
+cos: Op[..., Value] = unary("cos", np.cos, lambda g, y, x: -g * sin(x), accuracy=ABSOLUTE)
 tan = unary("tan", np.tan, lambda g, y, x: g * (1 + y * y), within=(-0.9, 0.9))
 asin = unary(
     "asin", np.arcsin, lambda g, y, x: g / sqrt(1 - x * x), discontinuous=True, domain={0: UNIT}
@@ -269,7 +269,7 @@ acos = unary(
 )
 atan = unary("atan", np.arctan, lambda g, y, x: g / (1 + x * x))
 sinh = unary("sinh", np.sinh, lambda g, y, x: g * cosh(x), accuracy=ABSOLUTE)
-cosh: Op = unary("cosh", np.cosh, lambda g, y, x: g * sinh(x))
+cosh: Op[..., Value] = unary("cosh", np.cosh, lambda g, y, x: g * sinh(x))
 tanh = unary("tanh", np.tanh, lambda g, y, x: g * (1 - y * y), accuracy=ABSOLUTE)
 asinh = unary("asinh", np.arcsinh, lambda g, y, x: g / sqrt(x * x + 1), accuracy=ABSOLUTE)
 acosh = unary(

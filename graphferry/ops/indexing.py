@@ -100,6 +100,7 @@ def _sliced(x: Value, slices: dict[Any, slice]) -> Value:
         first, last = part.start, part.stop
         if first is None or last is None:
             forward = step > 0
+            ends: tuple[Any, Any]
             if isinstance(forward, Value):
                 ends = ops.select(forward, 0, -1), ops.select(forward, END, -END)
             else:
@@ -107,7 +108,7 @@ def _sliced(x: Value, slices: dict[Any, slice]) -> Value:
             first, last = (ends[0] if first is None else first), (ends[1] if last is None else last)
         for column, bound in zip(bounds, (first, last, step), strict=True):
             column.append(bound)
-    return strided_slice(x, *bounds, axes=tuple(slices))
+    return strided_slice(x, *bounds, tuple(slices))
 
 
 def subscript(x: Value, key: Any) -> Value:
@@ -206,7 +207,7 @@ def _gather_types(x: Value, indices: Value, axis: int, batch_dims: int, wrap: bo
 )
 def gather(
     x: Array, indices: Array, /, axis: int = 0, batch_dims: int = 0, wrap: bool = True
-) -> Any:
+) -> Array:
     """Slices of `x` along `axis`. The first `batch_dims` axes of `x` and `indices` pair up.
 
     With `wrap`, negative indices count from the end; without, they are errors.
@@ -249,7 +250,7 @@ def _coordinates(x: Array, indices: Array, batch_dims: int, wrap: bool) -> tuple
     ],
     moves=(0,),
 )
-def gather_nd(x: Array, indices: Array, /, batch_dims: int = 0, wrap: bool = True) -> Any:
+def gather_nd(x: Array, indices: Array, /, batch_dims: int = 0, wrap: bool = True) -> Array:
     """Slices of `x` at the coordinates that lie along the last axis of `indices`."""
     merge_shapes(x.shape[:batch_dims], indices.shape[:batch_dims])
     batch = _batch_index(x.shape[:batch_dims], indices.ndim - 1)
@@ -270,7 +271,7 @@ def _gather_elements_types(x: Value, indices: Value, axis: int) -> TensorType:
     samples=lambda: [sample(floats(3, 4), ints(2, 5, low=-4, high=4), axis=1)],
     moves=(0,),
 )
-def gather_elements(x: Array, indices: Array, /, axis: int = 0) -> Any:
+def gather_elements(x: Array, indices: Array, /, axis: int = 0) -> Array:
     """The element of `x` at each position of `indices`, with its `axis` coordinate replaced."""
     if x.ndim != indices.ndim:
         raise GraphFerryError(f"indices have rank {indices.ndim}, and the data has rank {x.ndim}")

@@ -19,6 +19,7 @@ from graphferry.graph import (
     composite,
     primitive,
 )
+from graphferry.graph.calls import declares
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -60,6 +61,7 @@ def unreduce(y: Value, axes: Axes, keepdims: bool) -> Value:
     return y if keepdims or axes is None else ops.expand_dims(y, axes)
 
 
+@declares(lambda x, /, axes=None, keepdims=False: x)
 def _reduction(
     name: str,
     reduce: Callable[[Array, tuple[int, ...]], Array],
@@ -216,6 +218,7 @@ def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value
     return ops.cast(total / ops.cast(count, wide), x.dtype)
 
 
+@declares(lambda x, /, axis=0, keepdims=False: x)
 def _arg_reduction(name: str, find: Callable[..., Array]) -> Op:
     def kernel(x: Array, /, axis: int | None = 0, keepdims: bool = False) -> Array:
         """The index of the first extreme along `axis`; a NaN counts as the extreme."""
@@ -245,6 +248,7 @@ def _accumulate(
     return np.moveaxis(combine.accumulate(x, 0, x.dtype)[:: -1 if reverse else 1], 0, axis)
 
 
+@declares(lambda x, /, axis=0, exclusive=False, reverse=False: x)
 def _running(
     name: str, combine: np.ufunc, identity: float, grad: Callable[..., Value], **traits: Any
 ) -> Op:

@@ -19,6 +19,7 @@ from graphferry.graph import (
     current_builder,
     primitive,
 )
+from graphferry.graph.calls import Operands
 from graphferry.graph.dtypes import INT64, Array, Integers, is_integer
 from graphferry.graph.op import as_value
 from graphferry.graph.traits import SIZE, Within
@@ -261,7 +262,7 @@ def _concat_types(*parts: Value, axis: int) -> TensorType:
     moves="all",
     never_fails=True,
 )
-def concat(*parts: Array, axis: int = 0) -> Array:
+def concat(*parts: Operands, axis: int = 0) -> Array:
     return np.concatenate(parts, axis)
 
 

@@ -97,7 +97,7 @@ lgamma = unary(
     accuracy=ABSOLUTE | ITERATIVE,
     domain={0: POSITIVE},
 )
-digamma: Op = unary(
+digamma: Op[..., Value] = unary(
     "digamma",
     _digamma,
     lambda g, y, x: g * polygamma(1, x),
@@ -105,7 +105,7 @@ digamma: Op = unary(
     accuracy=ABSOLUTE | ITERATIVE,
     domain={0: POSITIVE},
 )
-polygamma: Op = binary(
+polygamma: Op[..., Value] = binary(
     "polygamma",
     _polygamma,
     lambda g, y, n, x: (NoGradient("its order is a whole number"), g * polygamma(n + 1, x)),
@@ -114,7 +114,7 @@ polygamma: Op = binary(
     domain={0: SIZE, 1: POSITIVE},
 )
 polygamma.samples = lambda: [sample(np.arange(3.0), floats(2, 3, low=0.5))]
-zeta: Op = binary(
+zeta: Op[..., Value] = binary(
     "zeta",
     _zeta,
     lambda g, y, x, q: (_NO_CLOSED_FORM, -g * x * zeta(x + 1, q)),

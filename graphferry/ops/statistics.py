@@ -16,7 +16,7 @@ Reduce = Callable[[Value, Axes, bool], Value]
 
 def _reduction(
     name: str, kind: Kind, number: int, *, low: float = -2.0, **declaration: Any
-) -> Callable[[Reduce], Op]:
+) -> Callable[[Reduce], Op[..., Value]]:
     """Declare `reduce(x, axes, keepdims)`, which sees floats if `kind` is REDUCE_FLOAT."""
 
     def samples() -> list[Any]:
@@ -26,7 +26,7 @@ def _reduction(
             sample(ints(2, 3, low=0, high=2) if low > 0 else ints(2, 3)),
         ]
 
-    def declare(reduce: Reduce) -> Op:
+    def declare(reduce: Reduce) -> Op[..., Value]:
         def function(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
             require(x, "if")
             if kind is not Kind.REDUCE_FLOAT:

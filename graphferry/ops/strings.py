@@ -13,6 +13,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
+from graphferry.graph.calls import Declaration
 from graphferry.graph.dtypes import (
     BOOL,
     INT64,
@@ -46,7 +47,7 @@ def _texts() -> Array:
     return as_array([[" a b", ""], ["Éa,,b ", "12"]])
 
 
-def _per_string(name: str, result: DType, **attrs: Any) -> Any:
+def _per_string(name: str, result: DType, **attrs: Any) -> Declaration:
     """Declare an op that turns each string into one `result`. `attrs` are those of its sample."""
 
     def types(x: Value, **attrs: Any) -> TensorType:

@@ -99,7 +99,7 @@ def _biased_layer(found: Match, rewriter: Rewriter) -> Value | None:
     y = rewriter.new(found["product"])
     bias = np.broadcast_to(found["bias"].known.reshape(-1), found["product"].dims[-1]).copy()
     if conv := y.made_by(ops.conv):
-        return conv_with_bias(*conv.inputs, bias, geometry=conv.attrs)
+        return conv_with_bias(*conv.inputs, bias, conv.attrs)
     return gemm(*product.inputs, bias) if (product := y.made_by(ops.matmul)) else None
 
 

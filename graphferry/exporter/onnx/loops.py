@@ -34,7 +34,7 @@ def _rebuild(inline: Inline, *inputs: Value, body: Graph, carried: int) -> tuple
     return _loop(given, types, lambda *own: inline(body, [*own, *captures]))
 
 
-LOOP = Op(
+LOOP: Op = Op(
     name="onnx_loop", kernel=_not_runnable, types=_types, rebuild=_rebuild, is_registered=False
 )
 """Its inputs and those of its `body` are as in ONNX, followed by the values that `body` captures."""

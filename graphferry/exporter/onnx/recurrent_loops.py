@@ -253,7 +253,7 @@ def _as_layer(cell: _Cell, inputs: Sequence[Value], body: Graph, carried: int) -
         if cell.op is ops.lstm:
             ys, *last = ops.lstm(rows, *cell.weights, *states, ops.zero(FLOAT32), END)
         else:
-            ys, *last = ops.gru(rows, *cell.weights, *states, END, linear_before_reset=True)
+            ys, *last = ops.gru(rows, *cell.weights, *states, END, linear_before_reset=True)  # type: ignore[call-overload]
         ys, last = _with_nans(ys, last, x, states)
         final = dict(zip(cell.states, last, strict=True))
         return [*(final.get(p, last[0][None]) for p in range(2, 2 + carried)), *[ys] * len(stacked)]

@@ -55,7 +55,7 @@ def _plain_attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -
     heads, shared = q.dims[1], k.dims[1]
     if not heads or not shared or heads % shared or v.dims[1] != shared:
         return None
-    form = {"scale": attrs.get("scale"), "causal": bool(attrs.get("is_causal"))}
+    form: dict[str, Any] = {"scale": attrs.get("scale"), "causal": bool(attrs.get("is_causal"))}
     y = ops.attention(q, k, v, *mask, **form, groups=heads // shared, zero_masked_rows=True)
     if is_packed:
         batch, _, length, width = (ops.size_of(y, axis) for axis in range(4))

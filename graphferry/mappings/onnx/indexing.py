@@ -105,7 +105,7 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
 @onnx_op("TopK", op=ops.top_k, ignores=["sorted"])
 def top_k(
     x: Value, count: Value | None = None, /, *, axis: int, k: int = 0, largest: int = 1
-) -> tuple[Value, Value]:
+) -> tuple[Value, ...]:
     return ops.top_k(x, k if count is None else ops.scalar(count), axis, bool(largest))
 
 

@@ -159,7 +159,7 @@ def slice_by_inputs(
             normalize_axes(axes.known.tolist(), x.rank)
         return ops.strided_slice(x, starts, ends, steps, axes)
     bounds = [_per_axis(x, axes, *pair) for pair in ((starts, 0), (ends, ops.END), (steps, 1))]
-    return ops.strided_slice(x, *bounds, axes=range(x.ndim))
+    return ops.strided_slice(x, *bounds, range(x.ndim))
 
 
 def _clamped(starts: Value, x: Value, axes: Value) -> Value:

@@ -44,7 +44,7 @@ def lu(x: Value, *, output_idx_type: DType) -> tuple[Value, Value]:
 
 
 @tensorflow_op("Qr", op=ops.qr)
-def qr(x: Value, *, full_matrices: bool) -> tuple[Value, Value]:
+def qr(x: Value, *, full_matrices: bool) -> tuple[Value, ...]:
     return ops.qr(x, full_matrices)
 
 

@@ -91,7 +91,8 @@ def squeeze(x: Value, *, squeeze_dims: tuple[int, ...]) -> Value:
 
 @tensorflow_op("ConcatV2", op=ops.concat)
 def concat(parts: list[Value], axis: Value) -> Value:
-    return ops.concat(*parts, axis=ops.scalar(axis))
+    late_axis: Any = ops.scalar(axis)
+    return ops.concat(*parts, axis=late_axis)
 
 
 @tensorflow_op("Concat")
