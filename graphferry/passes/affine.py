@@ -29,8 +29,25 @@ def fold_affine(graph: Graph) -> Graph:
 
     Arithmetic whose rounding matters stays as it is.
     """
-    has_layers = any(map(is_linear_layer, graph.walk()))
-    return _FOLDING.apply(graph, folds_weights=True) if has_layers else graph
+    after_layers: set[Value] = set()
+    foldable: set[Node] = set()
+    for node in graph.walk():
+        if is_linear_layer(node):
+            after_layers.update(node.outputs)
+        elif _has_constant_operand(node) and not after_layers.isdisjoint(node.inputs):
+            after_layers.update(node.outputs)
+            foldable.update([] if _is_plain_bias(node) else [node])
+    return _FOLDING.apply(graph, foldable.__contains__, folds_weights=True) if foldable else graph
+
+
+def _has_constant_operand(node: Node) -> bool:
+    return node.op in ARITHMETIC and any(x.is_constant for x in node.inputs)
+
+
+def _is_plain_bias(node: Node) -> bool:
+    """Whether it is what folding would leave: a layer plus a vector."""
+    x, bias = node.inputs
+    return node.op is ops.add and bias.rank == 1 and x.node is not None and is_linear_layer(x.node)
 
 
 def biased(layer: Pattern) -> Pattern:

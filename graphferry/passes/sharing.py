@@ -1,10 +1,13 @@
-"""Computing once what a graph computes several times."""
+"""Common subexpression elimination: computing once what a graph computes several times."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from graphferry.graph import Graph, Node, Value, current_builder, rewrite
+from graphferry import ops
+from graphferry.graph import Graph, Node, Type, Value, current_builder, rewrite
+from graphferry.graph.dtypes import is_float
 from graphferry.graph.rewrite import remake
 from graphferry.graph.text import logged
 
@@ -12,19 +15,22 @@ _MOST_COMPARED_BYTES = 256
 
 
 @logged
-def share_duplicates(graph: Graph) -> Graph:
+def share_duplicates(graph: Graph, input_types: Sequence[Type] | None = None) -> Graph:
+    """`graph` without repeated nodes, and inferred afresh for `input_types` if they are given."""
     made: dict[tuple[Any, ...], Any] = {}
 
     def rule(node: Node, inputs: list[Value]) -> Any:
         if node.is_random or node.subgraphs:
             return None
+        if node.op is ops.add and inputs[0].is_constant and is_float(inputs[0].dtype):
+            inputs = inputs[::-1]  # One order for a bias, which PyTorch writes first.
         # A value made in one branch cannot be used in another.
         key = (current_builder(), node.op, repr(node.attrs), *map(_identity, inputs))
         if key not in made:
             made[key] = remake(node, inputs)
         return made[key]
 
-    return rewrite(graph, rule, folds_weights=True)
+    return rewrite(graph, rule, input_types=input_types, folds_weights=True)
 
 
 def _identity(value: Value) -> Any:

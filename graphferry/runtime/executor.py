@@ -112,15 +112,12 @@ class Executor:
         ]
         if types != [value.type for value in graph.inputs]:
             try:
-                graph = rewrite(
-                    graph, input_types=types, expands=lambda op: True, folds_weights=True
-                )
+                graph = share_duplicates(graph, types)
             except InternalError:
                 raise
             except GraphFerryError:
                 # The misfit may be in a branch that is not taken. If not, the run will report it.
                 return graph
-            graph = share_duplicates(graph)
         return fuse(hoist(graph), self.jit)
 
     def _simplified_for(self, is_default: tuple[bool, ...]) -> Graph:
