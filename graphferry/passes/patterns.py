@@ -22,11 +22,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-import ml_dtypes
+import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, Op, TensorType, Value, rewrite
-from graphferry.graph.dtypes import is_float
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, is_float
 from graphferry.passes.rounding import Rounding
 
 Match = dict[str, Any]
@@ -206,10 +206,10 @@ def number_of(x: Value) -> float:
 
 
 def is_about(a: float, b: float, like: Value) -> bool:
-    """Whether two numbers differ by no more than a few roundings to the dtype of `like`."""
-    if math.isnan(a) or not is_float(like.dtype):
+    """Whether two numbers differ only by rounding to `like`, if that is float32 or float64."""
+    if like.dtype not in (FLOAT32, FLOAT64):
         return a == b
-    return math.isclose(a, b, rel_tol=1.75 * float(ml_dtypes.finfo(like.dtype).eps))
+    return math.isclose(a, b, rel_tol=1.75 * float(np.finfo(like.dtype).eps))
 
 
 def _unscaled(x: Value) -> tuple[Value, float] | None:
