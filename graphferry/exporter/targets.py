@@ -157,6 +157,9 @@ class Translation:
         except InternalError:
             raise
         except (Inexpressible, GraphFerryError) as error:
+            if node.op is ops.cast and inputs[0].is_constant:
+                # The target cannot hold these weights as they are stored.
+                return [ops.constant(node.op.kernel(inputs[0].known, **node.attrs))]
             self.blocked.setdefault(current_builder().source, f"{node.op.name}: {error}")
             return native("", inputs, {}, list(node.outputs))
         results = inline(replacement, captures, partial(self._rule, only))

@@ -32,8 +32,9 @@ class Builder:
     """Inside `with Builder() as builder:`, calling an op adds a node to `builder`.
 
     `expands` chooses the ops without a kernel to replace by their decompositions, and `decomposes`
-    those with one. `folds_weights` lets weights be folded like other constants. `eager` computes
-    every op at once, in place of adding a node.
+    those with one. `folds_weights` lets weights be folded like other constants, and
+    `decompresses` those that are stored narrow too. `eager` computes every op at once, in place of
+    adding a node.
     """
 
     def __init__(
@@ -42,10 +43,11 @@ class Builder:
         expands: Callable[[Op], bool] = lambda op: False,
         decomposes: Callable[[Op], bool] = lambda op: False,
         folds_weights: bool = False,
+        decompresses: bool = False,
         eager: bool = False,
     ) -> None:
         self.expands, self.decomposes = expands, decomposes
-        self.folds_weights = folds_weights
+        self.folds_weights, self.decompresses = folds_weights, decompresses
         self.eager = eager
         self.source = Source()
         self.inputs: list[Value] = []
@@ -83,7 +85,7 @@ class Builder:
         child._parent, child._depth, child.source = self, self._depth + 1, self.source
         check_limit("nesting_depth", child._depth, "the nesting of conditionals and loops")
         child.spending, child._tracings = self.spending, self._tracings
-        child.fixed_weights = self.fixed_weights
+        child.fixed_weights, child.decompresses = self.fixed_weights, self.decompresses
         return child
 
     def fix_weights_of(self, value: Value) -> None:

@@ -12,9 +12,9 @@ import numpy as np
 from graphferry.errors import is_bug
 from graphferry.graph.builder import Builder
 from graphferry.graph.core import OPS, Graph, Partial, Value
-from graphferry.graph.dtypes import INT32, INT64, STRING, Array
+from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING, Array
 from graphferry.graph.interpreter import call_kernel
-from graphferry.graph.types import TensorType, Type, static_size
+from graphferry.graph.types import TensorType, Type, static_size, tensor_type
 from graphferry.limits import check_limit, current_limits
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 SMALL = 1024
 """The most elements for which contents are tracked beside a node that stays in the graph."""
+_FEWEST_COMPRESSED = 32
+"""Fewer elements than this would save less than their cast takes up in a file."""
 _NO_LABEL = np.array(None)
 
 
@@ -70,7 +72,8 @@ def foresee(
         arrays = [value.known for value in inputs]
         if any(type.dtype == STRING for type in tensors) and _has_much_text(arrays):
             return Foresight()
-        if all(v.is_constant and (builder.folds_weights or not v.is_weight) for v in inputs):
+        folds = all(v.is_constant and (builder.folds_weights or not v.is_weight) for v in inputs)
+        if folds and not stays_compressed(builder, op, inputs, types):
             if _affords(builder, arrays, tensors):
                 return Foresight(_constants(compute(arrays), types))
         elif all(array.size <= SMALL for array in arrays) and all(map(_is_small, tensors)):
@@ -80,6 +83,21 @@ def foresee(
         if is_bug(error):
             raise
     return Foresight()
+
+
+def stays_compressed(
+    builder: Builder, op: Op, inputs: Sequence[Value], results: Sequence[Type]
+) -> bool:
+    """Whether folding `op` would widen quantised or float16 weights, which only a run should do."""
+    if builder.decompresses or op not in (OPS["cast"], OPS["gather"]):
+        return not builder.decompresses and op is OPS["dequantize"]
+    x, y = inputs[0].known, tensor_type(results[0])
+    if op is OPS["gather"]:
+        # As when each weight picks the scale of its group.
+        given = max(x.size + inputs[1].known.size, _FEWEST_COMPRESSED)
+        return builder.folds_weights and (static_size(y.shape) or 0) >= 4 * given
+    is_widened = x.dtype != BOOL and x.itemsize <= 2 and x.itemsize < y.dtype.itemsize
+    return is_widened and _stored_size(x) >= _FEWEST_COMPRESSED
 
 
 def _may_be_sizes(array: Array) -> bool:

@@ -228,9 +228,11 @@ class Op(Traits, Signature[P, R]):
         returns_tuple = isinstance(result, tuple)
         traced = result if returns_tuple else (result,)
         effects = any(node.has_effect for node in scratch.nodes)
-        if not effects and all(value.is_constant or value in inputs for value in traced):
+        types = [value.type for value in traced]
+        folds = not effects and all(value.is_constant or value in inputs for value in traced)
+        if folds and not folding.stays_compressed(builder, self, inputs, types):
             return result
-        node = builder.add(self, inputs, attrs, [value.type for value in traced])
+        node = builder.add(self, inputs, attrs, types)
         _describe(node, returns_tuple, scratch.nodes)
         for output, value in zip(node.outputs, traced, strict=True):
             output.known, output.partial = value.known, value.partial

@@ -28,6 +28,7 @@ from graphferry.ops.images import *
 from graphferry.ops.indexing import *
 from graphferry.ops.late_binding import *
 from graphferry.ops.linalg import *
+from graphferry.ops.linear_quantization import *
 from graphferry.ops.matrices import *
 from graphferry.ops.normalization import *
 from graphferry.ops.optionals import *

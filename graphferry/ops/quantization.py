@@ -35,7 +35,7 @@ def rounded(x: Value, rounding: str) -> Value:
 
 
 def saturating_cast(x: Value, dtype: DType) -> Value:
-    """Cast to a type of at most 16 bits; what lies beyond its finite range becomes its ends."""
+    """Cast to at most 16 bits, or from float64 to 32. What is out of range becomes the range's end."""
     real = x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32)
     return ops.cast(ops.clip(real, *finite_range(dtype)), dtype)
 

@@ -146,7 +146,9 @@ def _transpose_simplified(x: Value, perm: Sequence[int]) -> Value | None:
     # Only when lowering: until then, `x` may be cut or differentiated, and needs all its readers.
     if current_builder().folds_weights and (earlier := x.made_by(transpose)):
         return transpose(earlier.inputs[0], [earlier.attrs["perm"][axis] for axis in perm])
-    return x if perm == tuple(range(len(perm))) else None
+    if perm == tuple(range(len(perm))):
+        return x
+    return ops.transposed_weights(x, perm) if current_builder().folds_weights else None
 
 
 def _transpose_grad(g: Value, y: Value, x: Value, perm: Sequence[int]) -> Value:

@@ -18,22 +18,26 @@ def lower(
     input_types: Sequence[Type] | None = None,
     *,
     has_kernels: bool = True,
+    decompresses: bool = True,
 ) -> Graph:
     """`graph` in the ops that a back end has, with its weights folded.
 
     The back end has those in `keep`, and, if it is the NumPy core, every op with a kernel. Any
-    other op is replaced by its decomposition. One that has none stays.
+    other op is replaced by its decomposition. One that has none stays. Unless it `decompresses`,
+    quantised and float16 weights stay as they are stored.
     """
     return rewrite(
         graph,
         expands=lambda op: op not in keep,
         decomposes=lambda op: not has_kernels and op not in keep,
         folds_weights=True,
+        decompresses=decompresses,
         input_types=input_types,
     )
 
 
-def simplify(graph: Graph, keep: Collection[Op] = ()) -> Graph:
+def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = True) -> Graph:
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
-    graph = lower(sink_transposes(raise_ops(prune_control_flow(graph), keep)), keep)
+    graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
+    graph = lower(graph, keep, decompresses=decompresses)
     return fold_affine(share_duplicates(graph))

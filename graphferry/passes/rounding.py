@@ -110,7 +110,20 @@ def is_trained_layer(node: Node) -> bool:
     """Whether it is a product with constant weights whose sums are rounded on the way."""
     if node.op not in PRODUCTS:
         return False
-    return any(w.is_constant and not _sums_exactly(w.known) for w in node.inputs[:2])
+    stored = map(_stored_factors, node.inputs[:2])
+    return any(w.is_constant and not _sums_exactly(w.known) for w in stored)
+
+
+def _stored_factors(w: Value) -> Value:
+    """What decides the digits of narrow weights: the floats behind a cast, or the levels' scales."""
+    while w.node is not None and (w.node.op is ops.cast or w.node.op.moves == (0,)):
+        if not all(setting.is_constant for setting in w.node.inputs[1:]):
+            break
+        w = w.node.inputs[0]
+    node = w.made_by(ops.dequantize)
+    if node and all(x.is_constant for x in node.inputs):
+        return ops.constant(node.inputs[1].known.ravel())
+    return w
 
 
 def rounds_by_offset(node: Node) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, Type, Value, current_builder, rewrite
+from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.dtypes import is_float
 from graphferry.graph.rewrite import remake
 from graphferry.graph.text import logged
@@ -15,8 +14,8 @@ _MOST_COMPARED_BYTES = 256
 
 
 @logged
-def share_duplicates(graph: Graph, input_types: Sequence[Type] | None = None) -> Graph:
-    """`graph` without repeated nodes, and inferred afresh for `input_types` if they are given."""
+def share_duplicates(graph: Graph, **options: Any) -> Graph:
+    """`graph` without repeated nodes. `options` are those of `rewrite`."""
     made: dict[tuple[Any, ...], Any] = {}
 
     def rule(node: Node, inputs: list[Value]) -> Any:
@@ -30,7 +29,7 @@ def share_duplicates(graph: Graph, input_types: Sequence[Type] | None = None) ->
             made[key] = remake(node, inputs)
         return made[key]
 
-    return rewrite(graph, rule, input_types=input_types, folds_weights=True)
+    return rewrite(graph, rule, folds_weights=True, **options)
 
 
 def _identity(value: Value) -> Any:

@@ -41,12 +41,15 @@ class _Sinker:
     def _is_fixed(self, old: Value) -> bool:
         return old.is_constant or old in self._from_constants
 
-    def rule(self, node: Node, inputs: list[Value]) -> Value | None:
+    def rule(self, node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
         if node.op is ops.transpose:
             key = _key(inputs[0], node.attrs["perm"])
             if key not in self._made:
                 self._made[key] = _merged_transpose(inputs[0], node.attrs["perm"])
             return self._made[key]
+        if node.op is ops.dynamic_quantize and (order := _perm_of(inputs[0])):
+            levels, *parameters = node.op(self._moved(inputs[0], _inverse(order)))
+            return ops.transpose(levels, order), *parameters
         if node.returns_tuple or not all(isinstance(x.type, TensorType) for x in inputs):
             return None
         perms = [

@@ -24,7 +24,7 @@ from graphferry.runtime import (  # noqa: F401  (each registers its emitters)
 from graphferry.runtime.fusion import fuse
 from graphferry.runtime.hoisting import hoist
 from graphferry.runtime.plan import Derived, Plan
-from graphferry.runtime.precision import round_later
+from graphferry.runtime.precision import EXACT_PRODUCTS, round_later
 from graphferry.runtime.threads import blas_limit, lane_count
 
 MOST_SHAPES = 16
@@ -112,7 +112,7 @@ class Executor:
         ]
         if types != [value.type for value in graph.inputs]:
             try:
-                graph = share_duplicates(graph, types)
+                graph = share_duplicates(graph, input_types=types, decompresses=True)
             except InternalError:
                 raise
             except GraphFerryError:
@@ -129,7 +129,8 @@ class Executor:
                 graph = rewrite(graph, swap={x: constant(data) for x, data, used in given if used})
             if len(self._simplified) > 1:
                 self._simplified.clear()
-            self._simplified[is_default] = round_later(simplify(graph))
+            graph = EXACT_PRODUCTS.apply(simplify(graph), folds_weights=True)
+            self._simplified[is_default] = round_later(graph, decompresses=True)
         return self._simplified[is_default]
 
 

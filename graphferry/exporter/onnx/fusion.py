@@ -92,12 +92,18 @@ def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
 
 
 _A, _B = (Named(name).where(lambda x: x.rank == 2) for name in "ab")
+_LAYER = (Call(ops.conv) | _A @ _B).where(lambda y: y.rank and y.dims[-1])
+_NARROWLY_BIASED = (
+    Sole(Named("product", _LAYER)) + Named("bias", Call(ops.dequantize) | Call(ops.cast))
+).given(lambda found: found["bias"].shape == found["product"].dims[-1:])
 
 
-@_LAYERS.on(biased((Call(ops.conv) | _A @ _B).where(lambda y: y.rank and y.dims[-1])))
+@_LAYERS.on(biased(_LAYER) | _NARROWLY_BIASED)
 def _biased_layer(found: Match, rewriter: Rewriter) -> Value | None:
-    y = rewriter.new(found["product"])
-    bias = np.broadcast_to(found["bias"].known.reshape(-1), found["product"].dims[-1]).copy()
+    y, bias = rewriter.new(found["product"]), rewriter.new(found["bias"])
+    if bias.is_constant:
+        channels = found["product"].dims[-1]
+        bias = ops.constant(np.broadcast_to(bias.known.reshape(-1), channels).copy())
     if conv := y.made_by(ops.conv):
         return conv_with_bias(*conv.inputs, bias, conv.attrs)
     return gemm(*product.inputs, bias) if (product := y.made_by(ops.matmul)) else None

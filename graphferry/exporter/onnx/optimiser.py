@@ -5,8 +5,8 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers
 from graphferry.graph import Graph, Node
-from graphferry.graph.dtypes import is_float, is_integer
-from graphferry.passes.rounding import ARITHMETIC
+from graphferry.graph.dtypes import bit_width, is_float, is_integer
+from graphferry.passes.rounding import ARITHMETIC, PRODUCTS
 
 _SCALING = (ops.multiply, ops.divide)
 
@@ -15,7 +15,25 @@ def guard_against_optimiser(graph: Graph) -> Graph:
     return insert_barriers(graph, _regroups, _miscompiles)
 
 
+def _requantizes(dequantized: Node, reader: Node) -> bool:
+    """Whether onnxruntime would round to levels what the model leaves in floats, or to others."""
+    levels = dequantized.inputs[0]
+    if reader.op is ops.quantize:
+        # It merges two pairs of quantize and dequantize into one with a range of its own.
+        return reader.inputs[0] is dequantized.outputs[0] and bool(levels.made_by(ops.quantize))
+    if reader.op not in PRODUCTS:
+        return False
+    if not levels.is_constant:
+        # It quantises a layer's float weights if the layer's input is dequantised.
+        return reader.inputs[1].is_constant
+    # Its product of floats and quantised weights, MatMulNBits, rounds the floats to int8.
+    is_plain = bit_width(levels.dtype) == 8 and not dequantized.attrs["block_size"]
+    return reader.op is ops.matmul and not (is_plain and reader.inputs[0].made_by(ops.dequantize))
+
+
 def _miscompiles(producer: Node, reader: Node) -> bool:
+    if producer.op is ops.dequantize:
+        return _requantizes(producer, reader)
     if producer.op is ops.pow and reader.op is ops.reduce_mean and is_float(reader.inputs[0].dtype):
         # It takes the mean of any power for the variance of a layer normalisation.
         exponent = producer.inputs[1]

@@ -29,8 +29,9 @@ def channels_first(x: Value) -> Value:
 
 def layer(op_type: str, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """A channels-first operator, applied to channels-last `x` to give the exported op's result."""
-    batch, *spatial, channels = tensor_type(expected_types()[0]).shape or (None,) * x.ndim
-    result = TensorType(x.dtype, (batch, channels, *spatial))
+    expected = tensor_type(expected_types()[0])
+    batch, *spatial, channels = expected.shape or (None,) * x.ndim
+    result = TensorType(expected.dtype, (batch, channels, *spatial))
     return ops.move_axis(node(op_type, channels_first(x), *others, result=result, **attrs), 1, -1)
 
 

@@ -22,6 +22,7 @@ from graphferry.exporter.onnx.interface import (
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
 from graphferry.exporter.onnx.recurrent_loops import fuse_recurrent_loops
+from graphferry.exporter.onnx.rules.quantization import opset_for_quantization
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import OPSETS, ir_version, lowest_opset_for, targeting, to_onnx
 from graphferry.exporter.options import Written
@@ -51,7 +52,7 @@ from graphferry.runtime.precision import round_later
 
 _CHANNELS_FIRST = (
     *(ops.conv, fusion.conv_with_bias, ops.conv_transpose, ops.max_pool, ops.avg_pool),
-    *(ops.depth_to_space, ops.space_to_depth),
+    *(ops.depth_to_space, ops.space_to_depth, ops.integer_conv),
 )
 _USERS_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
@@ -82,12 +83,12 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
 
 def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     """The graph in native nodes, and the opset that they are of."""
-    version = opset or OPSETS[0]
+    version = opset or max(OPSETS[0], opset_for_quantization(program.graph))
     keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
     graph = program.graph
     if any(node.has_effect for node in graph.nodes):
         graph = rewrite(graph, _without_checks)
-    graph = round_later(simplify(graph, keep))
+    graph = round_later(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
     checking = {n.source for n in program.graph.walk() if n.op is ops.while_op and n.has_effect}
     graph = fuse_recurrent_loops(graph, spared=checking)

@@ -181,7 +181,7 @@ def _check_ends(names: Sequence[str], values: Sequence[Value]) -> None:
 
 def _translated(program: Program) -> Graph:
     translation = Translation(exports, program)
-    graph = simplify(program.graph, keep=exports.load().rules)
+    graph = simplify(program.graph, keep=exports.load().rules, decompresses=False)
     graph = round_later(rewrite(graph, _fold_empty, folds_weights=True))
     graph = translation.apply(guard_against_grappler(graph))
     translation.check()

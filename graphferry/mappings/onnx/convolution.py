@@ -6,15 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32
 from graphferry.mappings import onnx_op
 from graphferry.mappings.onnx.layout import channels_first, channels_last, window_geometry
-from graphferry.mappings.onnx.quantization import quantized
+from graphferry.mappings.onnx.quantization import zero_point
 from graphferry.mappings.table import choice
 from graphferry.ops.windows import gather_windows, value_sweeps
 
@@ -100,21 +98,22 @@ def _per_channel(numbers: Value, later_axes: int) -> Value:
     return ops.reshape(numbers, [-1, *[1] * later_axes])
 
 
-@onnx_op("ConvInteger")
+@onnx_op("ConvInteger", op=ops.integer_conv)
 def conv_integer(
     x: Value,
     w: Value,
     x_zero: Value | None = None,
     w_zero: Value | None = None,
     bias: Value | None = None,
-    **attrs: Any,
+    *,
+    group: int,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
 ) -> Value:
-    x, w = ops.cast(x, np.int32), ops.cast(w, np.int32)
-    if x_zero is not None:
-        x = x - ops.cast(ops.scalar(x_zero), np.int32)
-    if w_zero is not None:
-        w = w - ops.cast(_per_channel(w_zero, w.ndim - 1), np.int32)
-    return conv(x, w, bias, **attrs)
+    x, w, rank = _operands(x, w, kernel_shape)
+    x_zero, w_zero = ops.scalar(zero_point(x_zero, x.dtype)), zero_point(w_zero, w.dtype)
+    sums = ops.integer_conv(x, w, x_zero, w_zero, groups=group, **window_geometry(rank, **geometry))
+    return _biased(sums, bias)
 
 
 @onnx_op("QLinearConv")
@@ -132,7 +131,7 @@ def quantized_conv(
 ) -> Value:
     sums = conv_integer(x, w, x_zero, w_zero, bias, **attrs)
     scale = _per_channel(x_scale * w_scale / y_scale, sums.ndim - 2)
-    return quantized(ops.cast(sums, FLOAT32) * scale, ops.scalar(y_zero), y_zero.dtype)
+    return ops.quantize(ops.cast(sums, FLOAT32) * scale, 1, ops.scalar(y_zero))
 
 
 @onnx_op("CausalConvWithState")

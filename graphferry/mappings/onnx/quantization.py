@@ -7,53 +7,43 @@ from typing import Any
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.formats.onnx.tensors import decode_dtype
-from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT32, DType, as_dtype, dtype_name, is_integer
+from graphferry.graph import Op, Value
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, as_dtype, dtype_name, is_integer
 from graphferry.mappings import onnx_op
-from graphferry.mappings.onnx.casts import convert
 from graphferry.mappings.onnx.site import Site
 from graphferry.ops.rules import normalize_axis
 
 _UINT8 = as_dtype("uint8")
 
 
-def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
-    """A scale or a zero point of the tensor, of each slice or of each block, to broadcast to `x`."""
+def _by_slice(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
+    """A scale or a zero point of the tensor, of each slice or of each block, as our ops take it."""
     if parameter.dims in ((), (1,)) or x.rank == 0:
         return ops.scalar(parameter)
     if block_size:
-        length = ops.size_of(x, axis)
-        ops.check(
-            ops.equal(ops.size_of(parameter, axis), (length + block_size - 1) // block_size),
-            message=f"there must be one scale and zero point for each block of {block_size}",
-        )
-        blocks = ops.arange(0, length, 1) // block_size
-        return ops.gather(ops.ensure_rank(parameter, x.ndim), blocks, axis)
+        return parameter
     trailing = x.ndim - normalize_axis(axis, x.ndim) if x.ndim > 1 else 1
     return ops.expand_dims(ops.ensure_rank(parameter, 1), range(1, trailing))
 
 
-def _centered(x: Value, zero: Value | None) -> Value:
-    """`x` less its zero point, exactly."""
-    wide = INT32 if is_integer(x.dtype) else FLOAT32
-    if zero is None or (zero.is_constant and not zero.is_weight and not zero.known.any()):
-        return ops.cast(x, wide)
-    return ops.cast(x, wide) - ops.cast(zero, wide)
+def zero_point(zero: Value | None, dtype: DType) -> Value:
+    """A scalar if it is absent or the same throughout, which more kernels take."""
+    if zero is None:
+        return ops.zero(dtype)
+    numbers = zero.known.ravel() if zero.is_constant and zero.ndim and not zero.is_weight else ()
+    return ops.constant(numbers[0]) if len(numbers) and (numbers == numbers[0]).all() else zero
 
 
-def quantized(levels: Value, zero: Value | None, dtype: DType, saturate: int = 1) -> Value:
-    """The nearest value of `dtype` to `levels + zero`. Integers are rounded before the sum."""
-    levels = ops.widened(levels)
-    if is_integer(dtype):
-        levels = ops.rint(levels)
-    if zero is not None:
-        levels += ops.cast(zero, levels.dtype)
-    if not is_integer(dtype):
-        return convert(levels, dtype, saturate)
-    return ops.saturating_cast(levels, dtype)
+def _linear(
+    op: Op, x: Value, scale: Value, zero: Value, axis: int, block_size: int, **attrs: Any
+) -> Value:
+    scale, zero = (_by_slice(parameter, x, axis, block_size) for parameter in (scale, zero))
+    if block_size and (scale.rank or zero.rank):
+        attrs |= {"axis": axis, "block_size": block_size}
+    return ops.ensure_shape(op(x, scale, zero, **attrs), x.shape)
 
 
-@onnx_op("QuantizeLinear")
+@onnx_op("QuantizeLinear", op=ops.quantize)
 def quantize_linear(
     x: Value,
     scale: Value,
@@ -72,12 +62,11 @@ def quantize_linear(
     # Before opset 23, which added `precision`, runtimes divide in float32.
     real = FLOAT32 if precision is None else decode_dtype(precision) if precision else scale.dtype
     real = FLOAT64 if is_integer(real) else FLOAT32 if real.itemsize == 1 else real
-    levels = ops.cast(x, real) / _spread(ops.cast(scale, real), x, axis, block_size)
-    zero = None if zero is None else _spread(zero, x, axis, block_size)
-    return ops.ensure_shape(quantized(levels, zero, dtype, saturate), x.shape)
+    x, scale, zero = ops.cast(x, real), ops.cast(scale, real), zero_point(zero, dtype)
+    return _linear(ops.quantize, x, scale, zero, axis, block_size, saturate=bool(saturate))
 
 
-@onnx_op("DequantizeLinear")
+@onnx_op("DequantizeLinear", op=ops.dequantize)
 def dequantize_linear(
     x: Value,
     scale: Value,
@@ -88,18 +77,13 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    levels = _centered(x, None if zero is None else _spread(zero, x, axis, block_size))
-    y = ops.cast(levels, FLOAT32) * _spread(ops.cast(scale, FLOAT32), x, axis, block_size)
     dtype = decode_dtype(output_dtype) if output_dtype else scale.dtype
-    return ops.ensure_shape(ops.cast(y, dtype), x.shape)
+    scale = scale if scale.dtype == dtype else ops.cast(scale, FLOAT32)
+    y = _linear(ops.dequantize, x, scale, zero_point(zero, x.dtype), axis, block_size)
+    return ops.cast(y, dtype)
 
 
-@onnx_op("DynamicQuantizeLinear")
-def dynamic_quantize_linear(x: Value, /) -> tuple[Value, Value, Value]:
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
-    scale = ops.select(ops.equal(low, high), 1, (high - low) / 255)
-    zero = quantized(-low / scale, None, _UINT8)
-    return quantized(x / scale, zero, _UINT8), scale, zero
+onnx_op.renames({"DynamicQuantizeLinear": ops.dynamic_quantize})
 
 
 def _by_column(parameter: Value) -> Value:
@@ -112,15 +96,17 @@ def _by_row(parameter: Value, x: Value) -> Value:
     return parameter[:, None] if _by_column(parameter).ndim == 1 else _by_column(parameter)
 
 
-@onnx_op("MatMulInteger")
+@onnx_op("MatMulInteger", op=ops.integer_matmul)
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None, /
 ) -> Value:
-    left = _centered(a, None if a_zero is None else _by_row(a_zero, a))
-    right = _centered(b, None if b_zero is None else _by_column(b_zero))
-    if left.dtype != right.dtype:
-        return ops.cast(left, FLOAT32) @ ops.cast(right, FLOAT32)
-    return left @ right
+    a_zero, b_zero = (
+        _by_row(zero_point(a_zero, a.dtype), a),
+        _by_column(zero_point(b_zero, b.dtype)),
+    )
+    if is_integer(a.dtype) and is_integer(b.dtype):
+        return ops.integer_matmul(a, b, a_zero, b_zero)
+    return ops.dequantize(a, 1.0, a_zero) @ ops.dequantize(b, 1.0, b_zero)
 
 
 @onnx_op("QLinearMatMul")
@@ -142,7 +128,7 @@ def qlinear_matmul(
         # The product then has no axis of columns.
         rows, b_scale = rows[..., 0] if rows.ndim else rows, ops.scalar(b_scale)
     factor = rows * _by_column(b_scale) / ops.scalar(y_scale)
-    return quantized(product * factor, ops.scalar(y_zero), y_zero.dtype)
+    return ops.quantize(product * factor, 1, ops.scalar(y_zero))
 
 
 @onnx_op("Pack", "Unpack")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import DType
+from graphferry.graph.dtypes import INT32, DType
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.tensorflow.layout import (
     from_channels_last,
@@ -35,6 +35,9 @@ def batch_matmul(x: Value, y: Value, *, adj_x: bool, adj_y: bool) -> Value:
 
 @tensorflow_op("BatchMatMulV3", op=ops.matmul, ignores=["grad_x", "grad_y"])
 def mixed_batch_matmul(x: Value, y: Value, *, Tout: DType, adj_x: bool, adj_y: bool) -> Value:
+    if Tout == INT32 and x.dtype.itemsize == y.dtype.itemsize == 1:
+        x, y = _transposed(x) if adj_x else x, _transposed(y) if adj_y else y
+        return ops.integer_matmul(x, y, ops.zero(x.dtype), ops.zero(y.dtype))
     return batch_matmul(ops.cast(x, Tout), ops.cast(y, Tout), adj_x=adj_x, adj_y=adj_y)
 
 

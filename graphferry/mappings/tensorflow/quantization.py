@@ -134,7 +134,12 @@ def quantize(
         density = ops.minimum(_density(first, low), _density(last, high))
         low, high = first / density, last / density
         rounding = choice(round_mode, _ROUNDINGS, "round_mode")
-        levels = ops.rounded(ops.clip(x, low, high) * density, rounding)
+        levels = ops.clip(x, low, high) * density
+        # TensorFlow does not saturate 32 bits, where the last level rounds up and overflows.
+        if T.itemsize < 4:
+            levels = ops.quantize(levels, 1, ops.zero(T), rounding=rounding)
+        else:
+            levels = ops.rounded(levels, rounding)
     elif mode == "MIN_FIRST":
         density = ops.select(high > low, density, 0)
         offset = ops.rounded(low * density, "half_away") - first
@@ -154,13 +159,13 @@ def dequantize(
 ) -> Value:
     first, last = _levels(x.dtype)
     low, high = _per_slice(low, x, axis), _per_slice(high, x, axis)
-    levels, step = ops.cast(x, FLOAT32), (high - low) / (last - first)
+    step = (high - low) / (last - first)
     if _checked_mode(mode, axis) == "SCALED":
         step = ops.maximum(low / (first + narrow_range), high / last) if first else high / last
-        y = levels * step
+        y = ops.dequantize(x, step, ops.zero(x.dtype))
     elif mode == "MIN_FIRST":
         start = ops.select(ops.equal(low, high), low, ops.rounded(low / step, "half_away") * step)
-        y = (start - first * step) + levels * step
+        y = (start - first * step) + ops.dequantize(x, step, ops.zero(x.dtype))
     else:
-        y = (levels - first) * step + low
+        y = (ops.cast(x, FLOAT32) - first) * step + low
     return ops.cast(y, dtype)

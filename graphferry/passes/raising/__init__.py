@@ -13,11 +13,12 @@ from collections.abc import Callable, Collection
 
 from graphferry.graph import Graph, Op
 from graphferry.passes.raising.batch_norms import raise_batch_norms
+from graphferry.passes.raising.quantization import raise_quantization
 
 Stage = Callable[[Graph, Collection[Op]], Graph]
 """Given the ops that a back end has. It returns the graph itself if there is nothing to raise."""
 
-_STAGES: tuple[Stage, ...] = (raise_batch_norms,)
+_STAGES: tuple[Stage, ...] = (raise_batch_norms, raise_quantization)
 
 
 def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:

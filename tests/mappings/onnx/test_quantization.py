@@ -26,7 +26,14 @@ def test_slices_and_ragged_blocks(shape, block_size):
     scale, zero = abs(floats(*shape)) / 9 + 0.01, codes(*shape)
     how = {"opset": 21, "axis": -2, "block_size": block_size}
     check("QuantizeLinear", floats(2, 5, 3), scale, zero, **how)
-    check("DequantizeLinear", codes(2, 5, 3), const(scale), const(zero), **how)
+    check(
+        "DequantizeLinear",
+        codes(2, 5, 3),
+        const(scale),
+        const(zero),
+        needs_rank=not block_size,
+        **how,
+    )
 
 
 def test_wrong_number_of_blocks_is_refused():

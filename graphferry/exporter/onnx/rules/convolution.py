@@ -41,7 +41,7 @@ def _has_operator(x: Value, w: Value, groups: Any) -> bool:
     return is_float32 and isinstance(groups, int) and None not in w.dims[:-2]
 
 
-def _onnx_filter(w: Value) -> Value:
+def onnx_filter(w: Value) -> Value:
     return ops.transpose(w, [w.ndim - 1, w.ndim - 2, *range(w.ndim - 2)])
 
 
@@ -75,7 +75,7 @@ def conv(
         attrs = window_attributes(sweeps, geometry["padding"])
         if attrs is None:
             x, attrs = padded(x, sweeps, 0), window_attributes(sweeps, "valid")
-        return layer("Conv", x, _onnx_filter(w), bias, group=groups, **attrs or {})
+        return layer("Conv", x, onnx_filter(w), bias, group=groups, **attrs or {})
     else:
         products = _window_rows(x, window, groups, **geometry) @ _by_group(w, groups)
         y = ops.reshape(ops.transpose(products, (1, 0, 2)), shape)
@@ -108,9 +108,9 @@ def conv_transpose(y: Value, w: Value, shape: Value, groups: int | None, **geome
         if all(isinstance(n, int) for pair in ends for n in pair):
             attrs["pads"] = [*(-start for start, _ in ends), *(max(-end, 0) for _, end in ends)]
             attrs["output_padding"] = [max(end, 0) for _, end in ends]
-            return layer("ConvTranspose", y, _onnx_filter(w), **attrs)
+            return layer("ConvTranspose", y, onnx_filter(w), **attrs)
         loose = TensorType(y.dtype, (y.dims[0], *[None] * (y.ndim - 1)))
-        made = node("ConvTranspose", channels_first(y), _onnx_filter(w), result=loose, **attrs)
+        made = node("ConvTranspose", channels_first(y), onnx_filter(w), result=loose, **attrs)
         spread = ops.move_axis(made, 1, -1)
     return ops.pad(spread, ops.integers([[0, 0], *ends, [0, 0]]), 0)
 
