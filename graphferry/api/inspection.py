@@ -9,7 +9,8 @@ from typing import Any
 from graphferry.errors import GraphFerryError, InternalError, counted, printable
 from graphferry.graph import Program, Type
 from graphferry.importer.detection import open_source
-from graphferry.importer.request import Request, SourceModel, Survey
+from graphferry.importer.request import Request
+from graphferry.importer.source import SourceModel, Survey
 from graphferry.passes.draws import random_nodes
 
 MOST_TRIED_ALONE = 20

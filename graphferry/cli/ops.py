@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 @options.debug_option
 def ops(name: str | None, as_json: bool) -> None:
     """List the supported ops, or look one up by any of its names."""
-    from graphferry import mappings
     from graphferry import ops as op_set
+    from graphferry.formats.registry import FORMATS
     from graphferry.graph import OPS, Op
 
-    tables = {"tensorflow": mappings.tensorflow_table(), "onnx": mappings.onnx_table()}
+    found = (format.mappings() for format in FORMATS.values() if format.mappings)
+    tables = {table.framework.lower(): table for table in found}
     functions = {op: key for key, op in vars(op_set).items() if isinstance(op, Op)}
     entries = {
         "graphferry": {

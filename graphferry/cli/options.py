@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 DEBUG = "graphferry.debug"
 OUTPUT_IS_A_TENSOR = "--output names a tensor; the file to write is -o."
-_FILE_SUFFIXES = (".npz", ".npy", ".onnx", ".pb", ".ferry")
 InputFiles = Sequence[tuple[str | None, Path]]
 
 
@@ -49,13 +48,19 @@ class ModelChoice:
         return Request.of(inputs, self.output or None, self.signature, None, fixed, tags)
 
     def imported(self) -> Imported:
+        from graphferry.formats.registry import FORMATS
         from graphferry.parity.references.runners import Imported
 
         try:
             return Imported.open(self.path, self.request())
         except GraphFerryError as error:
+            suffixes = (
+                ".npz",
+                ".npy",
+                *(s for format in FORMATS.values() for s in format.suffixes),
+            )
             if not isinstance(error, InternalError) and any(
-                name.endswith(_FILE_SUFFIXES) and repr(name) in str(error) for name in self.output
+                name.endswith(suffixes) and repr(name) in str(error) for name in self.output
             ):
                 raise GraphFerryError(f"{error}\n{OUTPUT_IS_A_TENSOR}") from error
             raise
@@ -214,7 +219,7 @@ def given_feeds(files: InputFiles, model: Imported) -> dict[str, Any] | None:
 
 
 def refuse_overwriting(destination: Path, model: Imported, files: InputFiles) -> None:
-    # A large ONNX file is written with its weights beside it.
+    # A large model may be written with its weights beside it.
     targets = [target for target in (destination, Path(f"{destination}.data")) if target.exists()]
     for source in (*model.source.files(), *(path for _, path in files)) if targets else ():
         if source.exists():

@@ -2,93 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError, suggestions
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import check_replaceable_folder, staged_model
+from graphferry.formats.registry import FORMATS, Format
 from graphferry.graph import Builder, Program, TensorType
 from graphferry.graph.feeds import spelling
 from graphferry.graph.rewrite import replay
 
 
-# Each writer is imported when it is used, since onnx is slow to load.
-def _ferry(program: Program, path: Path, options: Options) -> Written:
-    from graphferry.formats.ferry.writing import write_ferry
-
-    write_ferry(program, path)
-    return Written()
-
-
-def _onnx(program: Program, path: Path, options: Options) -> Written:
-    from graphferry.exporter.onnx.writer import write_onnx
-
-    return write_onnx(program, path, options.opset)
-
-
-def _graph_def(program: Program, path: Path, options: Options) -> Written:
-    from graphferry.exporter.tensorflow.files import write_graph_def
-
-    return write_graph_def(program, path)
-
-
-def _saved_model(program: Program, path: Path, options: Options) -> Written:
-    from graphferry.exporter.tensorflow.files import write_saved_model
-
-    return write_saved_model(program, path)
-
-
-class Exporter(NamedTuple):
-    suffix: str | None
-    """The suffix that stands for the format, if one does."""
-    write: Callable[[Program, Path, Options], Written]
-
-
-EXPORTERS = {
-    "ferry": Exporter(".ferry", _ferry),
-    "onnx": Exporter(".onnx", _onnx),
-    "graph_def": Exporter(".pb", _graph_def),
-    "saved_model": Exporter(None, _saved_model),
-}
-
-
-def choose_format(path: Path, format: str | None = None) -> str:
-    """The key of `EXPORTERS` that `format` names, or else the suffix of `path`."""
-    if format is not None:
-        if format.lower() not in EXPORTERS:
-            raise GraphFerryError(f"unknown format {format!r}; choose from {', '.join(EXPORTERS)}")
-        return format.lower()
-    by_suffix = {exporter.suffix: name for name, exporter in EXPORTERS.items() if exporter.suffix}
+def choose_format(path: Path, name: str | None = None) -> Format:
+    """The format to write that `name` names, or else the suffix of `path`."""
+    writable = {key: format for key, format in FORMATS.items() if format.write}
+    if name is not None:
+        if name.lower() not in writable:
+            raise GraphFerryError(f"unknown format {name!r}; choose from {', '.join(writable)}")
+        return writable[name.lower()]
+    by_suffix = {suffix: format for format in writable.values() for suffix in format.suffixes[:1]}
     if path.suffix.lower() not in by_suffix:
+        others = " or ".join(key for key, format in writable.items() if not format.suffixes)
         raise GraphFerryError(
             f"cannot tell which format to write from the name {path.name!r}; "
-            f"end it with {' or '.join(by_suffix)}, or give --format saved_model"
+            f"end it with {' or '.join(by_suffix)}, or give --format {others}"
         )
     return by_suffix[path.suffix.lower()]
 
 
-def check_destination(path: Path, options: Options) -> Exporter:
-    """The exporter for `path`, once it is clear that writing there loses nothing but an old model."""
+def check_destination(path: Path, options: Options) -> Format:
+    """The format for `path`, once it is clear that writing there loses nothing but an old model."""
     format = choose_format(path, options.format)
-    if options.opset is not None and format != "onnx":
+    if options.opset is not None and "opset" not in format.write_options:
         raise GraphFerryError("an opset applies only to ONNX files")
-    if format != "saved_model" and path.is_dir():
+    if not format.markers and path.is_dir():
         raise GraphFerryError(f"cannot write {path}: it is a folder")
     check_replaceable_folder(path)
-    return EXPORTERS[format]
+    return format
 
 
 def save(program: Program, path: Path, options: Options) -> Written:
     """Write `program`. If that fails, whatever was at `path` is left as it was."""
-    exporter = check_destination(path, options)
+    format = check_destination(path, options)
+    assert format.write is not None
+    settings = {name: getattr(options, name) for name in format.write_options}
     if options.channels_first:
         program = _with_channels_first(program, options.channels_first)
     with staged_model(path) as temporary:
-        return exporter.write(program, temporary, options)
+        return format.write(program, temporary, **settings) or Written()
 
 
 def channels_first_inputs(program: Program, names: Sequence[str]) -> list[str]:

@@ -2,128 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from graphferry.errors import GraphFerryError
 from graphferry.formats.ferry.reading import FerryFile
-from graphferry.graph import Builder, Graph, Node, Program, TensorType, Value, constant
+from graphferry.graph import Builder, Graph, Node, Program, Type, Value, constant
 from graphferry.graph.feeds import conform, spelling
-from graphferry.graph.program import UnusedInput
 from graphferry.graph.rewrite import replay
-from graphferry.importer.request import Request, Survey, refined
+from graphferry.importer.driver import Ends, SourceGraph
+from graphferry.importer.listing import Listing
+from graphferry.importer.request import Request, refined
+from graphferry.importer.source import Survey
+from graphferry.mappings.table import Overrides
 
 
-class FerrySource:
+class FerrySource(SourceGraph[Value, Node]):
+    """Its nodes are graphferry's own, so that translating them is building them again."""
+
     framework = "graphferry"
+    description = "graphferry model"
 
     def __init__(self, path: Path | str) -> None:
-        self._file = FerryFile(Path(path))
+        self.path = Path(path)
+        self._file = FerryFile(self.path)
 
-    def files(self) -> list[Path]:
-        return [self._file.path]
+    @cached_property
+    def _program(self) -> Program:
+        return self._file.program()
 
     def survey(self, request: Request) -> Survey:
         file = self._file
         inputs = self.translate(request).input_values if request.inputs or request.fixed else None
         return Survey(
-            "graphferry model",
+            self.description,
             file.inputs if inputs is None else {name: x.type for name, x in inputs.items()},
             request.outputs or file.outputs,
             file.op_counts,
             file.parameter_bytes,
         )
 
-    def translate(self, request: Request) -> Program:
+    def translate(self, request: Request, listing: Listing | None = None) -> Program:
         for option in ("overrides", "signature", "tags"):
             if getattr(request, option):
                 raise GraphFerryError(
                     f"{option} cannot be chosen for a .ferry file; "
                     "give that when converting the original model"
                 )
-        program = self._file.program()
-        if request.outputs or request.inputs or request.fixed:
-            return _part(program, request)
-        return program
+        if not (request.outputs or request.inputs or request.fixed):
+            return self._program
+        # The inputs that were unused when the file was written are in no graph.
+        unused = dict(self._program.unused_inputs)
+        seen: dict[Value, str] = {}
+        for name in dict.fromkeys((*request.inputs, *request.fixed)):
+            if ours := spelling(name, unused):
+                if old := unused[ours]:
+                    type = refined(name, old.type, request.inputs.get(name))
+                    unused[ours] = None if name in request.fixed else old._replace(type=type)
+            elif (first := seen.setdefault(self._program.variable(name), name)) != name:
+                raise GraphFerryError(f"{first!r} and {name!r} name the same tensor")
+        inputs, fixed = (
+            {name: x for name, x in given.items() if name in seen.values()}
+            for given in (request.inputs, request.fixed)
+        )
+        part = super().translate(replace(request, inputs=inputs, fixed=fixed))
+        return replace(part, unused_inputs={**unused, **part.unused_inputs})
 
+    def nodes(self) -> Sequence[Node]:
+        return self._program.graph.nodes
 
-def _part(program: Program, request: Request) -> Program:
-    """`program`, with the ends that `request` asks for."""
-    graph = program.graph
-    state = graph.inputs[len(program.inputs) :]
-    outputs = {name: program.result(name) for name in request.outputs or program.outputs}
-    ends = [*outputs.values(), *graph.outputs[len(program.outputs) :]]
+    def inputs(self) -> dict[str, Value]:
+        return self._program.input_values
 
-    replaced: dict[Value, str] = {}
-    for name in (*request.inputs, *request.fixed):
-        if spelling(name, program.unused_inputs):
-            continue
-        if (value := program.variable(name)) in state:
+    def outputs(self) -> dict[str, Value]:
+        return self._program.output_values
+
+    def tensor(self, name: str, *, is_output: bool) -> Value:
+        program = self._program
+        if is_output:
+            return program.result(name)
+        if (value := program.variable(name)) in program.graph.inputs[len(program.inputs) :]:
             raise GraphFerryError(f"{name!r} is a variable that each run updates; it cannot be fed")
-        if value in replaced:
-            raise GraphFerryError(f"{replaced[value]!r} and {name!r} name the same tensor")
-        replaced[value] = name
-    nodes, needed = _needed(graph, ends, replaced)
+        return value
 
-    with Builder() as builder:
-        fed: dict[str, Value] = {}
-        swap: dict[Value, Value] = {}
-        for value, name in replaced.items():
-            if name in request.inputs:
-                type = refined(name, value.type, request.inputs[name])
-                swap[value] = fed[program.spelled(name)] = builder.input(type)
-            elif isinstance(value.type, TensorType):
-                data = conform(name, request.fixed[name], value.type)
-                swap[value] = constant(data.copy(), name=value.name)
-            else:
-                raise GraphFerryError(f"{name!r} is {value.type}; only a tensor can be fixed")
-        for name, value in program.input_values.items():
-            if value in needed and value not in swap:
-                swap[value] = fed[name] = builder.input(value.type)
-        kept = [builder.input(value.type) for value in state]
-        names = {name: value for name, value in graph.names.items() if value in needed}
-        new = replay(Graph(state, nodes, tuple(ends), names, graph.fixed_weights), kept, swap=swap)
-        part = builder.finish([new[end] for end in ends], {n: new[v] for n, v in names.items()})
-    defaults = {
-        n: conform(n, data, fed[n].type) for n, data in program.defaults.items() if n in fed
-    }
-    unused = _unused_inputs(program, request, {*fed, *map(program.spelled, replaced.values())})
-    return Program(
-        part, tuple(fed), tuple(outputs), defaults, program.state, unused, program.metadata
-    )
+    def input_name(self, name: str, tensor: Value, ends: Ends[Value]) -> str:
+        return self._program.spelled(name)
+
+    def declared_type(self, tensor: Value) -> Type:
+        return tensor.type
+
+    def needs_inference(self, tensor: Value, is_plain_cut: bool) -> bool:
+        return False
+
+    def is_required(self, tensor: Value, ends: Ends[Value]) -> bool:
+        return ends.declared[tensor] not in self._program.defaults
+
+    def reads(self, node: Node) -> Sequence[Value]:
+        return node.inputs
+
+    def producer(self, tensor: Value) -> Node | None:
+        return tensor.node
+
+    def needed(self, outputs: Iterable[Value], given: Collection[Value]) -> list[Node]:
+        graph = self._program.graph
+        return _needed(graph, [*outputs, *graph.outputs[len(self._program.outputs) :]], given)
+
+    def unmapped(self, nodes: Sequence[Node], overrides: Overrides) -> list[Node]:
+        return []
+
+    def build(
+        self, ends: Ends[Value], nodes: list[Node], overrides: Overrides, listing: Listing | None
+    ) -> Program:
+        program, graph = self._program, self._program.graph
+        state = graph.inputs[len(program.inputs) :]
+        results = (*ends.outputs.values(), *graph.outputs[len(program.outputs) :])
+        needed = {*results, *ends.given, *(x for n in nodes for x in (*n.inputs, *n.outputs))}
+        others = {x: n for x, n in ends.declared.items() if x in needed and x not in ends.given}
+        with Builder() as builder:
+            swap = {x: builder.input(ends.given.get(x, x.type)) for x in (*ends.inputs, *others)}
+            fed = {name: swap[x] for x, name in (ends.inputs | others).items()}
+            swap |= {x: constant(new.known.copy(), name=x.name) for x, new in ends.fixed.items()}
+            kept = [builder.input(value.type) for value in state]
+            names = {name: value for name, value in graph.names.items() if value in needed}
+            old = Graph(state, tuple(nodes), results, names, graph.fixed_weights)
+            new = replay(old, kept, swap=swap)
+            part = builder.finish([new[y] for y in results], {n: new[x] for n, x in names.items()})
+        return replace(
+            program,
+            graph=part,
+            inputs=tuple(fed),
+            outputs=tuple(ends.outputs),
+            defaults={
+                n: conform(n, x, fed[n].type) for n, x in program.defaults.items() if n in fed
+            },
+            unused_inputs=self.unused_inputs(ends, nodes, fed),
+        )
 
 
-def _unused_inputs(
-    program: Program, request: Request, given: Collection[str]
-) -> dict[str, UnusedInput | None]:
-    """An input that only the rest of the graph reads has been cut away. The others stay declared."""
-    unused, read = dict(program.unused_inputs), program.graph.reader_counts()
-    for position, (name, x) in enumerate(program.input_values.items()):
-        if name not in given:
-            declared = UnusedInput(x.type, position, name not in program.defaults)
-            unused[name] = None if x in read else declared
-    for name in (*request.inputs, *request.fixed):
-        if (ours := spelling(name, program.unused_inputs)) and (old := unused[ours]):
-            type = refined(name, old.type, request.inputs.get(name))
-            unused[ours] = None if name in request.fixed else old._replace(type=type)
-    return unused
+def _needed(graph: Graph, ends: Sequence[Value], replaced: Collection[Value]) -> list[Node]:
+    """The nodes that `ends` need, with the checks that ask for no further input."""
 
-
-def _needed(
-    graph: Graph, ends: Sequence[Value], replaced: Collection[Value]
-) -> tuple[tuple[Node, ...], set[Value]]:
-    """The nodes and values that `ends` need, with the checks that ask for no further input."""
-
-    def upstream(checks: Collection[Node]) -> tuple[tuple[Node, ...], set[Value]]:
+    def upstream(checks: Collection[Node]) -> tuple[list[Node], set[Value]]:
         values, nodes = {*ends, *replaced}, []
         for node in reversed(graph.nodes):
             if node in checks or any(y in values and y not in replaced for y in node.outputs):
                 nodes.append(node)
                 values.update(node.inputs, node.outputs)
-        return tuple(reversed(nodes)), values
+        return nodes[::-1], values
 
     absent = set(graph.inputs) - upstream(())[1]
     for node in graph.nodes:
         if not absent.isdisjoint(node.inputs):
             absent.update(y for y in node.outputs if y not in replaced)
-    return upstream({n for n in graph.nodes if n.has_effect and absent.isdisjoint(n.inputs)})
+    return upstream({n for n in graph.nodes if n.has_effect and absent.isdisjoint(n.inputs)})[0]

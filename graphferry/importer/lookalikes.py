@@ -7,17 +7,12 @@ import re
 from pathlib import Path
 
 from graphferry.errors import GraphFerryError, printable
+from graphferry.formats.protobuf import HEAD_BYTES, is_text
 
-HEAD_BYTES = 4096
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
 LFS_POINTER = re.compile(_TEXT_START + rb"version https://(git-lfs|hawser)")
 LFS_ADVICE = "a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`"
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\x28\xb5\x2f\xfd")
-
-
-def is_text(head: bytes) -> bool:
-    """A binary model soon has a field tag or a length that is a control character."""
-    return all(byte >= 0x20 or byte in b"\t\n\r" for byte in head)
 
 
 def refuse_lookalike(path: Path, head: bytes) -> None:

@@ -1,17 +1,16 @@
-"""What a user asks of an import, and what an importer can tell of a file."""
+"""What a user asks of an import."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from graphferry.errors import GraphFerryError, suggestions
-from graphferry.graph import Program, TensorType, Type
+from graphferry.graph import OptionalType, SequenceType, TensorType, Type
 from graphferry.graph.types import compatible, merge_shapes
 
-InputSpec = TensorType | Sequence[int | None] | None
+InputSpec = Type | Sequence[int | None] | None
 """A type, a shape alone, or `None` to keep what the source says."""
 
 
@@ -51,43 +50,17 @@ def _names(names: Sequence[str] | None) -> list[str] | None:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a file holds, as far as can be told without translating it."""
-
-    format: str
-    inputs: Mapping[str, Type]
-    outputs: Sequence[str]
-    """The likely outputs, the likeliest first."""
-    op_counts: Mapping[str, int]
-    parameter_bytes: int
-    signatures: Sequence[str] = ()
-
-
-class SourceModel(Protocol):
-    """A model file that has been read, but not yet translated."""
-
-    framework: str
-
-    def files(self) -> Sequence[Path]:
-        """The files that hold the model, which nothing may overwrite."""
-
-    def survey(self, request: Request) -> Survey: ...
-
-    def translate(self, request: Request) -> Program: ...
-
-
 def refined(name: str, declared: Type | None, spec: InputSpec) -> Type:
     """The type of the input `name`, from what the source declares and what the user adds."""
     if declared is None:
-        if not isinstance(spec, TensorType):
+        if not isinstance(spec, Type):
             raise GraphFerryError(
                 f"the dtype of {name!r} is unknown; give it a TensorType in inputs="
             )
         return spec
-    if spec is None:
+    if spec is None or (isinstance(spec, Type) and spec == declared):
         return declared
-    if isinstance(declared, TensorType):
+    if isinstance(declared, TensorType) and not isinstance(spec, SequenceType | OptionalType):
         given = spec if isinstance(spec, TensorType) else TensorType(declared.dtype, spec)
         if given.dtype == declared.dtype and compatible(given.shape, declared.shape):
             return TensorType(given.dtype, merge_shapes(given.shape, declared.shape))

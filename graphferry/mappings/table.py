@@ -20,6 +20,8 @@ from graphferry.graph import Op, Value
 from graphferry.graph.signatures import check_call, described
 
 F = TypeVar("F", bound=Callable[..., Any])
+Overrides = Mapping[str, Callable[..., Any]]
+"""A user's mappings for one model, by node name or op type."""
 _ANY = "**"
 
 
@@ -144,9 +146,17 @@ class MappingTable:
         return mapped + [name for name, other in self.aliases.items() if other is op]
 
 
-def override(source_op: str, function: Callable[..., Any], attrs: Iterable[str]) -> OpMapping:
-    """A user's mapping, which takes only the attributes that it asks for."""
-    return OpMapping(source_op, function, ignores=frozenset(attrs))
+def override(
+    overrides: Overrides, keys: Iterable[str], source_op: str, attrs: Callable[[], Iterable[str]]
+) -> OpMapping | None:
+    """The user's mapping for the first of a node's `keys` that has one.
+
+    It takes only the attributes that it asks for, of those that `attrs` gives.
+    """
+    for key in keys:
+        if key in overrides:
+            return OpMapping(source_op, overrides[key], ignores=frozenset(attrs()))
+    return None
 
 
 def choice(value: Any, options: Mapping[Any, Any], attribute: str) -> Any:

@@ -17,7 +17,7 @@ import numpy as np
 from graphferry.errors import GraphFerryError, InternalError, counted
 from graphferry.graph.dtypes import is_inexact
 from graphferry.limits import LimitExceeded
-from graphferry.parity.cases.reproducer import save_reproducer
+from graphferry.parity.cases.folders import write_case
 from graphferry.parity.comparison.alignment import follow_conversion
 from graphferry.parity.comparison.matching import Side
 from graphferry.parity.comparison.node_by_node import DRIFTS, compare_nodes
@@ -144,7 +144,9 @@ class Check:
             second = self._compared(trial, *pair)
             if all(row.ok and not row.doubt for row in second.outputs.values()):
                 differing = ", ".join(repr(n) for n, y in report.outputs.items() if not y.ok)
-                warning = f"onnxruntime gives other results for {differing}; onnx.reference agrees"
+                overruled = self.other.model if pair[0] is expected else self.model
+                usual, other, *_ = (reference.name for reference in overruled.references)
+                warning = f"{usual} gives other results for {differing}; {other} agrees"
                 return replace(second, warnings=[warning])
         return report
 
@@ -198,8 +200,7 @@ class Check:
         report, remarks = run.report, []
         faulty = next((tensor for tensor in report.tensors if not tensor.ok), None)
         if faulty and self.reproducer and faulty.name in run.expected.tensors:
-            case = self.model, self._trace, faulty.name, run.trial.feeds, run.expected.tensors
-            save_reproducer(self.reproducer, *case)
+            self._save_reproducer(self.reproducer, faulty.name, run)
         elif self.reproducer:
             remarks.append("no single node is at fault, so no reproducer was saved")
         if not faulty and self.other is None and report.outputs:
@@ -207,6 +208,15 @@ class Check:
             where = f", first at {drifting.node} ({drifting.op_type})" if drifting else ""
             remarks.append(f"each node is right on its own, but their errors add up{where}")
         return replace(report, warnings=[*report.warnings, *remarks])
+
+    def _save_reproducer(self, folder: Path, name: str, run: _Run) -> None:
+        """Write the node that computes `name`, with the reference's inputs and result for it."""
+        isolate, tensors = self.model.source.format.isolate, run.expected.tensors
+        assert isolate is not None
+        known = {**self.model.request.fixed, **run.trial.feeds, **tensors}
+        write_case(
+            folder, *isolate(self.model.part(self._trace), name, known), {name: tensors[name]}
+        )
 
     def _concluded(self, runs: Iterable[_Run]) -> Report:
         passed = []

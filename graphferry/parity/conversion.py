@@ -15,6 +15,7 @@ from graphferry.exporter.saving import channels_first_inputs, check_destination,
 from graphferry.graph import Program
 from graphferry.graph.dtypes import as_text
 from graphferry.graph.feeds import spelling
+from graphferry.graph.types import tensor_type
 from graphferry.importer.request import Request
 from graphferry.parity.check import Check, SubjectFailed
 from graphferry.parity.comparison.tensors import check_tolerance
@@ -132,13 +133,14 @@ def _checked(
 
 
 def _runner_for(copy: Imported, sets: FeedSets) -> Runner:
-    """The core stands in where onnxruntime could not be handed the data."""
-    if copy.source.framework == "onnx":
-        from graphferry.exporter.onnx.interface import is_passable
-
-        graph = copy.program.graph
-        has_dtypes = all(is_passable(x.type) for x in (*graph.inputs, *graph.outputs))
-        if not (has_dtypes and all(_is_text(x) for feeds in sets for x in feeds.values())):
+    """The core stands in where the file's own framework could not be handed the data."""
+    graph = copy.program.graph
+    for reference in copy.references[:1]:
+        if not all(
+            reference.passes(tensor_type(x.type).dtype) for x in (*graph.inputs, *graph.outputs)
+        ):
+            return run_on_core
+        if reference.needs_utf8 and not all(_is_text(x) for feeds in sets for x in feeds.values()):
             return run_on_core
     try:
         return reference_for(copy)

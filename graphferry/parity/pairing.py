@@ -15,7 +15,6 @@ from graphferry.graph.feeds import spelling
 from graphferry.graph.types import compatible, merge_shapes, tensor_type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
-from graphferry.importer.tensorflow.meta_graph import SavedModelSource
 from graphferry.parity.references.runners import Imported
 
 
@@ -85,10 +84,7 @@ def _opened(against: Any, model: Imported, remarks: list[str]) -> tuple[Imported
     source, request = open_source(against), model.request
     if source.framework != model.source.framework:
         request = replace(request, overrides={})
-    if not isinstance(source, SavedModelSource):
-        request = replace(request, signature=None, tags=None)
-    elif len(source.chosen(request).signatures) <= 1:
-        request = replace(request, signature=None)  # a converter chooses its own key
+    request = source.applicable(request)
     survey = source.survey(Request(signature=request.signature, tags=request.tags))
     # It may have lost the fixed inputs already, and have other names for the declared ones.
     fixed = {n: x for name, x in request.fixed.items() if (n := spelling(name, survey.inputs))}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.registry import FORMATS
 from graphferry.importer.request import InputSpec, Request
 from graphferry.parity.cases.folders import check_case_destination
 from graphferry.parity.check import Check
@@ -20,7 +21,6 @@ from graphferry.parity.references.runners import (
     Imported,
     NoReference,
     Runner,
-    has_framework,
     reference_for,
     run_on_core,
     second_opinion_for,
@@ -80,8 +80,11 @@ def verify_imported(
     if reproducer is not None:
         if not nodes:
             raise GraphFerryError("a reproducer needs the node-by-node check, not outputs alone")
-        if not has_framework(model):
-            raise GraphFerryError("a reproducer is cut from a TensorFlow or ONNX model")
+        if (format := model.source.format).isolate is None:
+            able = ", ".join(name for name, other in FORMATS.items() if other.isolate)
+            raise GraphFerryError(
+                f"a reproducer cannot be cut from the format {format.name}, only from {able}"
+            )
         check_case_destination(reproducer := Path(reproducer))
     other = None if against is None else Counterpart.of(against, model)
     if other is None:
@@ -98,7 +101,7 @@ def verify_imported(
         fallbacks = [(check.of_outputs, "only the outputs were compared")] * nodes
         with suppress(NoReference):
             second = replace(check, run_reference=second_opinion_for(model))
-            fallbacks.append((partial(compare, second), "onnx.reference was used"))
+            fallbacks.append((partial(compare, second), f"{model.references[1].name} was used"))
         for fallback, remark in fallbacks:
             with suppress(ReferenceFailed):
                 report = fallback()
@@ -108,4 +111,4 @@ def verify_imported(
 
 
 def _runner_for(model: Imported) -> Runner:
-    return reference_for(model) if has_framework(model) else run_on_core
+    return reference_for(model) if model.references else run_on_core

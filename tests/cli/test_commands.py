@@ -13,6 +13,7 @@ from click.testing import CliRunner
 import graphferry as gf
 from graphferry.cli import main
 from graphferry.parity.references import processes, runners
+from tests.parity.references import require_extra
 
 ROOT = Path(__file__).parents[2]
 IMAGES = "--input digits_images.npy"
@@ -32,8 +33,11 @@ def cli(line, status=0):
 
 
 def use_reference(monkeypatch, run, extra="tensorflow"):
-    runner = runners.Runner(lambda model, sets, trace: (run(model, feeds, trace) for feeds in sets))
-    monkeypatch.setitem(runners._REFERENCES, "tensorflow", runners._Reference(extra, runner))
+    def each(reference, model, sets, trace):
+        return (run(model, feeds, trace) for feeds in sets)
+
+    monkeypatch.setattr(runners, "_run_in", each)
+    require_extra(monkeypatch, "graph_def", extra)
 
 
 def contents():

@@ -18,10 +18,9 @@ from graphferry.exporter import saving
 from graphferry.formats.onnx import writing
 from graphferry.graph import rewrite
 from graphferry.parity import conversion
-from graphferry.parity.references import runners
 from tests.arrays import floats
 from tests.mappings.tensorflow.harness import case, tf
-from tests.parity.references import run_in_this_process
+from tests.parity.references import require_extra, run_in_this_process
 
 TARGETS = ["out.onnx", "out.pb", "out --format saved_model"]
 
@@ -145,8 +144,7 @@ def test_a_refusal_lists_every_op_and_a_cut_that_works():
 @pytest.mark.parametrize("target", TARGETS)
 def test_without_the_framework_only_the_export_is_checked(target, monkeypatch):
     write_network()
-    absent = runners._REFERENCES["tensorflow"]._replace(extra="absent_extra")
-    monkeypatch.setitem(runners._REFERENCES, "tensorflow", absent)
+    require_extra(monkeypatch, "graph_def", "absent_extra")
     convert(f"m.pb -o {target} --strict", 1)
     assert convert(f"m.pb -o {target}")["verdict"] == "export checked, import not verified"
 

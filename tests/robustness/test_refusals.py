@@ -11,6 +11,7 @@ from google.protobuf import text_format
 
 import graphferry as gf
 from graphferry.importer.detection import open_source
+from graphferry.importer.extraction import Part
 from graphferry.importer.request import Request
 from tests.robustness.models import (
     FLOAT,
@@ -165,9 +166,10 @@ def test_unsafe_ops_are_refused_even_in_a_dead_branch(op):
 def test_what_imports_despite_an_effect_is_kept_from_tensorflow(op, overrides):
     attrs = {"token": "s: 'f'", "Tin": "list {}", "Tout": "list {}"} if overrides else {}
     source, request = open_source(with_dead_branch(op, **attrs)), Request(overrides=overrides)
-    assert source.translate(request).outputs == ("y:0",)
+    program = source.translate(request)
+    assert program.outputs == ("y:0",)
     with pytest.raises(gf.GraphFerryError, match=f"{op}.*not given to TensorFlow"):
-        source.session_job(request)
+        source.format.extract(Part(source, request, program, {}, ()))
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from graphferry.errors import GraphFerryError
+from graphferry.importer.dataflow import Dataflow
 from graphferry.importer.naming import by_name
-from graphferry.importer.ordering import dependency_order
 from graphferry.limits import check_limit
 
 
@@ -63,38 +63,20 @@ class SourceNode:
         return repr(self.name)
 
 
-class Body:
+class Body(Dataflow[SourceNode]):
     """A GraphProto or a FunctionProto."""
 
     def __init__(self, proto: Any, depth: int = 0) -> None:
         check_limit("nesting_depth", depth, "the nesting of conditionals and loops")
         check_limit("nodes", len(proto.node), "the number of nodes")
         self.proto = proto
-        self.inputs: list[str] = [getattr(item, "name", item) for item in proto.input]
-        self.outputs: list[str] = [getattr(item, "name", item) for item in proto.output]
+        inputs = [getattr(item, "name", item) for item in proto.input]
+        outputs = [getattr(item, "name", item) for item in proto.output]
         stored = [(tensor.name, tensor) for tensor in getattr(proto, "initializer", ())]
         stored += [(s.values.name, s) for s in getattr(proto, "sparse_initializer", ())]
-        self.initializers = by_name(stored, "initializer")
-        _check_texts((*self.inputs, *self.outputs, *self.initializers))
-        self.nodes = [SourceNode(node, depth) for node in proto.node]
-        self.producers: dict[str, SourceNode] = {}
-        supplied = {*self.inputs, *self.initializers}
-        for node in self.nodes:
-            for name in filter(None, node.outputs):
-                if name in self.producers or name in supplied:
-                    raise GraphFerryError(f"duplicate value name {name!r}: names must be unique")
-                self.producers[name] = node
-        self.defined = {*supplied, *self.producers}
-
-    def needed(self, targets: Iterable[str], given: Collection[str] = ()) -> list[SourceNode]:
-        """The nodes that `targets` need, in an order in which they can run."""
-
-        def makers(names: Iterable[str]) -> list[SourceNode]:
-            return [self.producers[n] for n in names if n in self.producers and n not in given]
-
-        wanted = set(dependency_order(makers(targets), lambda node: makers(node.reads)))
-        # Again from the order of the file, which is the one that users know.
-        return dependency_order(filter(wanted.__contains__, self.nodes), lambda n: makers(n.reads))
+        initializers = by_name(stored, "initializer")
+        _check_texts((*inputs, *outputs, *initializers))
+        super().__init__([SourceNode(n, depth) for n in proto.node], inputs, outputs, initializers)
 
     @cached_property
     def steps(self) -> list[SourceNode]:

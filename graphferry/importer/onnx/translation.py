@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import onnx
@@ -18,12 +18,12 @@ from graphferry.formats.onnx.tensors import (
     decode_type,
     encode_type,
 )
-from graphferry.graph import Source, TensorType, Value, constant, current_builder
+from graphferry.graph import TensorType, Value, constant
 from graphferry.graph.core import NEEDS_RANK
-from graphferry.graph.op import as_value
+from graphferry.importer import dataflow
 from graphferry.importer.onnx.nodes import Body, FunctionKey, SourceNode, versions_of
 from graphferry.mappings import onnx_table
-from graphferry.mappings.table import OpMapping, override
+from graphferry.mappings.table import OpMapping, Overrides, override
 
 _OPTIONAL = onnx.defs.OpSchema.FormalParameterOption.Optional
 
@@ -43,13 +43,13 @@ class Translator:
 
     functions: Mapping[FunctionKey, Body]
     locate: Locate
-    overrides: Mapping[str, Callable[..., Any]]
+    overrides: Overrides
     _constants: dict[tuple[Body, str], Value] = field(default_factory=dict)
 
     def mapping(self, node: SourceNode, versions: Mapping[str, int]) -> OpMapping | None:
-        for key in (node.name, node.op, node.proto.op_type):
-            if key in self.overrides:
-                return override(node.op, self.overrides[key], _attribute_protos(node, versions))
+        keys, attrs = (node.name, node.op, node.proto.op_type), partial(_attributes, node, versions)
+        if own := override(self.overrides, keys, node.op, attrs):
+            return own
         if node.function_key in self.functions:
             return OpMapping(node.op, _call_local_function)
         if node.domain not in versions:
@@ -62,7 +62,7 @@ class Translator:
 
     def initializer(self, body: Body, name: str) -> Value:
         if (body, name) not in self._constants:
-            proto = body.initializers[name]
+            proto = body.stored[name]
             decode = decode_sparse if isinstance(proto, onnx.SparseTensorProto) else decode_tensor
             self._constants[body, name] = constant(decode(proto, self.locate), name=name)
         return self._constants[body, name]
@@ -72,7 +72,7 @@ def _call_local_function(*inputs: Value | None, site: NodeSite, **attrs: Any) ->
     return site.call(site.scope.translator.functions[site.node.function_key], inputs)
 
 
-def _attribute_protos(node: SourceNode, versions: Mapping[str, int]) -> dict[str, Any]:
+def _attributes(node: SourceNode, versions: Mapping[str, int]) -> dict[str, Any]:
     """Its attributes, with the defaults of those that it leaves out."""
     schema = schema_of(node.proto.op_type, versions.get(node.domain, 0), node.domain)
     return {**_defaults(schema), **{proto.name: proto for proto in node.proto.attribute}}
@@ -85,7 +85,7 @@ def _defaults(schema: Any) -> dict[str, Any]:
 
 
 @dataclass
-class Scope:
+class Scope(dataflow.Scope[SourceNode]):
     """The values computed so far in the main graph, a subgraph or a call."""
 
     translator: Translator
@@ -97,26 +97,12 @@ class Scope:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Inside a function, the attributes of the call."""
 
-    def read(self, name: str) -> Value | None:
-        if not name or name in self.values:
-            return self.values.get(name)
-        if name in self.body.initializers:
+    def find(self, name: str) -> Value | None:
+        if name in self.body.stored:
             return self.translator.initializer(self.body, name)
         if self.outer is None:
             raise GraphFerryError(f"{name!r} is read, but nothing in the graph defines it")
         return self.outer.read(name)
-
-    def run(self, nodes: Sequence[SourceNode], outputs: Sequence[str]) -> list[Value]:
-        for node in nodes:
-            with current_builder().at(Source(self.prefix + node.name, node.op)):
-                results = self._translate(node)
-            for name, result in zip(node.outputs, results, strict=False):
-                self.values.setdefault(name, result)
-            self.values.pop("", None)
-        values = [self.read(name) for name in outputs]
-        if None in values:
-            raise GraphFerryError(f"the output {outputs[values.index(None)]!r} has no value")
-        return [value for value in values if value is not None]
 
     def attributes(self, node: SourceNode) -> dict[str, Any]:
         schema = schema_of(node.proto.op_type, self.versions.get(node.domain, 0), node.domain)
@@ -148,7 +134,7 @@ class Scope:
             raise GraphFerryError(f"the type of its attribute {proto.name!r} is not supported")
         return tuple(map(decoders[_ELEMENT_KINDS[proto.type]], value))
 
-    def _translate(self, node: SourceNode) -> Sequence[Value | None]:
+    def translate(self, node: SourceNode) -> Any:
         mapping = self.translator.mapping(node, self.versions)
         if mapping is None:
             raise GraphFerryError("this operator has no mapping")
@@ -160,11 +146,7 @@ class Scope:
         if mapping.takes_any_attribute and is_builtin(mapping.function):
             _check_attribute_names(node, self.versions.get(node.domain, 0), attrs)
         site = NodeSite(self, node, attrs, self.versions.get(node.domain, 0), node.outputs)
-        result = mapping.apply(inputs, attrs, site=site)
-        results = list(result) if isinstance(result, list | tuple) else [result]
-        if any(node.outputs[len(results) :]):
-            raise GraphFerryError(f"its output {len(results)} is not supported")
-        return [None if item is None else as_value(item) for item in results]
+        return mapping.apply(inputs, attrs, site=site)
 
 
 def _check_form(node: SourceNode, version: int, count: int) -> None:
@@ -226,7 +208,7 @@ class InlinedGraph:
     def __init__(self, outer: Scope, body: Body) -> None:
         self._outer, self._body = outer, body
         # Old files list a subgraph's initialisers among its inputs.
-        self._inputs = [name for name in body.inputs if name not in body.initializers]
+        self._inputs = [name for name in body.inputs if name not in body.stored]
         self.input_count = len(self._inputs)
         declared = {info.name: info.type for info in body.proto.input}
         self.input_types = [decode_type(declared[name]) for name in self._inputs]

@@ -2,40 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from graphferry.errors import GraphFerryError, printable
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype
-from graphferry.graph.dtypes import Array, DType
+from graphferry.graph.dtypes import STRING, DType
+from graphferry.graph.types import tensor_type
+from graphferry.importer.driver import Ends
+from graphferry.importer.extraction import Extract, Part, Reproducer
+from graphferry.importer.tensorflow.graph_def import Setup
+from graphferry.importer.tensorflow.inlining import inline_calls
 from graphferry.importer.tensorflow.nodes import Body, Edge, Library, SourceNode
+from graphferry.mappings import tensorflow_table
 
 
-@dataclass(frozen=True)
-class Setup:
-    """Nodes to run once, before the model is used."""
-
-    steps: Sequence[Edge]
-    feeds: Mapping[Edge, str] = field(default_factory=dict)
-    """Paths, relative to the model's folder."""
-    mappings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """For ops that are allowed here alone."""
-
-
-@dataclass(frozen=True)
-class SessionJob:
-    graph_def: Any
-    folder: Path | None
-    setups: Sequence[Setup]
-    inputs: Mapping[str, str]
-    """The tensor of each declared input. One that is cut goes by its tensor's name already."""
-    fixed: Mapping[str, Array]
-    outputs: Sequence[str]
+def extract(part: Part) -> Extract:
+    graph, ends, setups = _graph(part)
+    path = part.source.path
+    plan = {
+        "folder": path and str(path.parent.resolve()),
+        "setups": [
+            [[step.node for step in setup.steps], {str(e): file for e, file in setup.feeds.items()}]
+            for setup in setups
+        ],
+        "has_state": bool(part.program.state),
+    }
+    return Extract(
+        [str(edge) for edge in ends.outputs.values()],
+        {str(edge): value.known for edge, value in ends.fixed.items()},
+        lambda folder: (folder / "graph.pb").write_bytes(graph.SerializeToString()),
+        {name: str(edge) for edge, name in ends.declared.items()},
+        plan,
+    )
 
 
-def extract(
+def _graph(part: Part) -> tuple[Any, Ends[Edge], list[Setup]]:
+    """The nodes that `part` and its setups need, as a graph in which its tensors can be fetched."""
+    source, request = part.source.chosen(replace(part.request, outputs=part.program.outputs))
+    body, library, ends = source.body, source.library, source.resolve(request)
+    needed = body.prune(ends.outputs.values(), ends.given)
+    setups = source.setups(needed)
+    names = {node.name for node in needed}
+    _refuse_effects(library.with_callees(needed), library.definitions)
+    for setup in setups:
+        steps = body.prune(setup.steps, setup.feeds)
+        _refuse_effects(library.with_callees(steps), {*library.definitions, *setup.mappings})
+        names.update(node.name for node in steps)
+    dtypes = {edge: tensor_type(type).dtype for edge, type in ends.given.items()}
+    dtypes.update({edge: STRING for setup in setups for edge in setup.feeds})
+    graph = _subgraph(source.graph_def, [n for n in body if n.name in names], library, dtypes)
+    if part.calls:
+        inline_calls(graph, part.calls)
+    return graph, ends, setups
+
+
+def _refuse_effects(nodes: Iterable[SourceNode], allowed: Collection[str]) -> None:
+    """Keep from TensorFlow any op with effects that graphferry does not know to be harmless.
+
+    An import does not vouch for it: it may lie in a dead branch, or have a user's override.
+    """
+    for node in nodes:
+        has_effects = node.is_unsafe or (node.signature and node.signature.is_stateful)
+        if has_effects and node.op not in allowed and not tensorflow_table().find(node.op):
+            raise GraphFerryError(
+                f"node {node.name!r} ({printable(node.op)}) may touch files or run Python, so the "
+                "graph is not given to TensorFlow; cut it out, or convert with --no-verify"
+            )
+
+
+def _subgraph(
     graph_def: Any, nodes: Sequence[SourceNode], library: Library, given: Mapping[Edge, DType]
 ) -> Any:
     """A graph of `nodes` alone, in which each tensor of `given` can still be fed by its name."""
@@ -60,15 +98,18 @@ def extract(
     return graph
 
 
-def isolate(
-    graph_def: Any, output: str, feeds: Mapping[str, Array]
-) -> tuple[Any, dict[str, Array]]:
-    """A graph from placeholders for the tensors of `feeds` to `output`; and the feeds for those."""
+def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:
+    """A graph from placeholders for what the tensor `name` reads to that tensor."""
+    graph_def, ends, _ = _graph(part)
     library = Library(graph_def)
     body = Body(graph_def.node, library)
-    given = {body.tensor(name): data for name, data in feeds.items()}
-    nodes = body.prune([body.tensor(output)], given)
-    graph = extract(graph_def, nodes, library, {})
+    # Constants stay in the model, since many ops need theirs before the run.
+    constants = {n for n, tensor in part.tensors.items() if tensor.op_type == "Const"}
+    values = {**known, **{str(e): known[key] for e, key in ends.declared.items() if key in known}}
+    values |= {str(edge): value.known for edge, value in ends.fixed.items()}
+    reads = (read for read in part.tensors[name].reads if read in values and read not in constants)
+    given = {body.tensor(read): values[read] for read in reads}
+    graph = _subgraph(graph_def, body.prune([body.tensor(name)], given), library, {})
     names = {edge: f"{edge.node}/output_{edge.port}" if edge.port else edge.node for edge in given}
     for node in graph.node:
         node.input[:] = [names.get(body.edge(text, node.name), text) for text in node.input]
@@ -78,7 +119,8 @@ def isolate(
         attrs["shape"].shape.SetInParent()
         for size in data.shape:
             attrs["shape"].shape.dim.add(size=size)
-    return graph, {f"{names[edge]}:0": data for edge, data in given.items()}
+    feeds = {f"{names[edge]}:0": data for edge, data in given.items()}
+    return Reproducer("model.pb", lambda path: path.write_bytes(graph.SerializeToString()), feeds)
 
 
 def _add_stand_in(graph: Any, name: str, ports: Mapping[int, DType]) -> None:

@@ -6,7 +6,7 @@ must hold for it to be computed; they spread along data and control edges alike.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from graphferry.errors import GraphFerryError
@@ -35,9 +35,9 @@ class Loop:
 
 
 class Structure:
-    """The control flow among the nodes of `body` that `targets` need."""
+    """The control flow among some `nodes` of `body`, which hold all that they need but `given`."""
 
-    def __init__(self, body: Body, targets: Sequence[Edge], given: Collection[Edge]) -> None:
+    def __init__(self, body: Body, nodes: list[SourceNode], given: Collection[Edge]) -> None:
         self.body = body
         self.given = given
         self.loop_of: dict[str, Loop | None] = {}
@@ -47,7 +47,7 @@ class Structure:
         """The predicate of each Switch that belongs to a conditional."""
         self._guards: dict[str, Guards] = {}
         self._siblings: dict[str, list[SourceNode]] = {}
-        self.nodes = body.prune(targets, given)
+        self.nodes = nodes
         if any(node.op in FRAME_OPS for node in self.nodes):
             self._find_loops()
             self._find_guards()
@@ -66,6 +66,10 @@ class Structure:
         if edge.node in self.predicates and edge.port != CONTROL:
             return guards | {(self.predicates[edge.node], edge.port)}
         return guards
+
+    def has_one_value(self, edge: Edge) -> bool:
+        """Whether `edge` lies outside all loops and branches."""
+        return not self.loop_of.get(edge.node) and not self.guards(edge)
 
     def live_inputs(self, merge: SourceNode, taken: Mapping[Edge, int]) -> list[Edge]:
         """The inputs of `merge` that can arrive when the predicates in `taken` go that way."""

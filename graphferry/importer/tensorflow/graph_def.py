@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphferry.errors import GraphFerryError, InternalError, refusing_damage, suppress_refusal
+from graphferry.errors import GraphFerryError, refusing_damage
+from graphferry.formats.protobuf import is_text, read_head, read_message
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
-from graphferry.formats.tensorflow.tensors import decode_dtype, decode_shape
+from graphferry.formats.tensorflow.schema import message
+from graphferry.formats.tensorflow.tensors import decode_dtype, decode_shape, decode_tensor
 from graphferry.graph import Builder, Program, Shape, TensorType, Type, Value, constant
-from graphferry.graph.dtypes import STRING
 from graphferry.graph.feeds import conform
 from graphferry.graph.interpreter import Runner
-from graphferry.graph.program import UnusedInput
-from graphferry.graph.types import join_types, static_size, tensor_type
+from graphferry.graph.types import join_types, static_size
+from graphferry.importer.driver import Ends, SourceGraph
 from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import check_calls
 from graphferry.importer.paths import inside_folder
-from graphferry.importer.request import Request, Survey, refined, unknown_name
-from graphferry.importer.tensorflow.blockers import blockers, is_unsafe, refuse_effects
-from graphferry.importer.tensorflow.extraction import SessionJob, Setup, extract
+from graphferry.importer.request import Request, refined
+from graphferry.importer.source import Survey
 from graphferry.importer.tensorflow.frames import Structure
 from graphferry.importer.tensorflow.nodes import (
     CONTROL,
+    PLACEHOLDERS,
     Body,
     Edge,
     Library,
@@ -35,35 +35,40 @@ from graphferry.importer.tensorflow.nodes import (
 )
 from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_short
 from graphferry.importer.tensorflow.translation import Scope, Translator
+from graphferry.mappings.table import Overrides
 from graphferry.mappings.tensorflow.state import Slot, Store, dereferenced
-from graphferry.ops.loop_limits import check_trip_counts
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 _TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
 
 
-@dataclass
-class Ends:
-    """A request's names, resolved to edges."""
+@dataclass(frozen=True)
+class Setup:
+    """Nodes to run once, before the model is used."""
 
-    outputs: dict[str, Edge]
-    inputs: dict[Edge, tuple[str, Type]]
-    """The tensors that the user asked to feed, with the name and type of each."""
-    fixed: dict[Edge, Value]
-    names: dict[Edge, str] = field(default_factory=dict)
-    """Names, other than `node:port`, for the placeholders that turn out to be needed."""
-    is_whole_signature: bool = False
-    """Whether they are those of a signature, which demands all of its inputs, used or not."""
-
-    @property
-    def given(self) -> set[Edge]:
-        return {*self.inputs, *self.fixed}
+    steps: Sequence[Edge]
+    feeds: Mapping[Edge, str] = field(default_factory=dict)
+    """Paths, relative to the model's folder."""
+    mappings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """For ops that are allowed here alone."""
 
 
-class GraphDefSource:
-    framework = "tensorflow"
+def open_graph_def(source: Any) -> GraphDefSource:
+    """`source` is a path, or a GraphDef of TensorFlow's own class or of ours."""
+    if path := source if isinstance(source, Path) else None:
+        graph_def = read_message(path, message("GraphDef"))
+    else:
+        graph_def = message("GraphDef").FromString(source.SerializeToString())
+    if not graph_def.node or not all(node.name and node.op for node in graph_def.node):
+        raise GraphFerryError("it has no nodes, so it is truncated, damaged or is not a model")
+    kind = "GraphDef (text)" if path and is_text(read_head(path)) else "GraphDef"
+    return GraphDefSource(graph_def, path, kind)
 
-    def __init__(self, graph_def: Any, path: Path | None, format: str) -> None:
+
+class GraphDefSource(SourceGraph[Edge, SourceNode]):
+    framework = "TensorFlow"
+
+    def __init__(self, graph_def: Any, path: Path | None, description: str) -> None:
         if graph_def.versions.min_consumer > GRAPH_DEF_VERSION:
             raise GraphFerryError(
                 f"it needs a reader of GraphDef version {graph_def.versions.min_consumer}, "
@@ -71,7 +76,7 @@ class GraphDefSource:
             )
         self.graph_def = graph_def
         self.path = path
-        self.format = format
+        self.description = description
         self.library = Library(graph_def)
         self.body = Body(graph_def.node, self.library)
         self._files = [path] if path else []
@@ -84,84 +89,111 @@ class GraphDefSource:
         self._files.append(inside_folder(self.path, name, "asset"))
         return self._files[-1]
 
+    def companions(self) -> Iterator[str]:
+        """The text files from which the graph fills its lookup tables."""
+        for node in self.body:
+            if node.op.startswith("InitializeTableFromTextFile"):
+                for edge in node.inputs[1:2]:
+                    if (file := self.body.nodes[edge.node]).op == "Const":
+                        yield decode_tensor(file.proto.attr["value"].tensor).item().decode()
+
+    def case_name(self) -> str:
+        return "model.pbtxt" if "text" in self.description else "model.pb"
+
+    def chosen(self, request: Request) -> tuple[GraphDefSource, Request]:
+        """The graph that `request` is about, and the rest of the request."""
+        return self, request
+
     @refusing_damage()
     def survey(self, request: Request) -> Survey:
-        nodes = self.library.with_callees(list(self.body))
-        return Survey(
-            self.format,
-            {
-                name: self._declared_type(edge) or TensorType(np.float32)
-                for name, edge in self.named_inputs(request).items()
-            },
-            list(self.named_outputs(request)),
-            dict(Counter(node.op for node in nodes).most_common()),
-            sum(map(_parameter_bytes, nodes)),
-        )
+        unknown = TensorType(np.float32)
+        types = {name: self.declared_type(edge) or unknown for name, edge in self.inputs().items()}
+        return self.survey_of(types, sum(map(_parameter_bytes, self.with_nested(self.nodes()))))
 
-    @refusing_damage()
-    def translate(self, request: Request, listing: Listing | None = None) -> Program:
-        ends = self.resolve(request)
-        targets = list(ends.outputs.values())
-        structure = self._structure(targets, ends.given)
-        for name, edge in ends.outputs.items():
-            if edge not in ends.given and structure.loop_of.get(edge.node):
-                raise GraphFerryError(f"{name!r} is inside a loop, so it has no single value")
-        translator = Translator(self.library, Store(), self._asset, request.overrides)
-        self._check_overrides(request)
-        try:
-            for node in self.library.with_callees(structure.nodes):
-                # Even in a dead branch, which translating would pass over.
-                if is_unsafe(node) and node.op != "PrintV2" and not translator.is_mapped(node):
-                    raise GraphFerryError(f"node {node.name!r} touches files or runs Python")
-            for setup in self.setups(structure.nodes):
-                self._set_up(setup, translator)
-            return self._translate(ends, structure, translator, listing)
-        except InternalError:
-            raise
-        except GraphFerryError as error:
-            unmapped = blockers(structure, targets, translator.is_mapped)
-            raise (unmapped or error) from error.__cause__
+    def nodes(self) -> list[SourceNode]:
+        return list(self.body)
 
-    def session_job(self, request: Request) -> SessionJob:
-        """What TensorFlow needs to run the part of the graph that `translate` has accepted."""
-        ends = self.resolve(request)
-        needed = self.body.prune(ends.outputs.values(), ends.given)
-        setups = self.setups(needed)
-        names = {node.name for node in needed}
-        refuse_effects(self.library.with_callees(needed), self.library.definitions)
-        for setup in setups:
-            steps = self.body.prune(setup.steps, setup.feeds)
-            allowed = {*self.library.definitions, *setup.mappings}
-            refuse_effects(self.library.with_callees(steps), allowed)
-            names.update(node.name for node in steps)
-        dtypes = {edge: tensor_type(type).dtype for edge, (_, type) in ends.inputs.items()}
-        dtypes.update({edge: value.dtype for edge, value in ends.fixed.items()})
-        dtypes.update({edge: STRING for setup in setups for edge in setup.feeds})
-        nodes = [node for node in self.body if node.name in names]
-        return SessionJob(
-            extract(self.graph_def, nodes, self.library, dtypes),
-            self.path and self.path.parent,
-            setups,
-            {name: str(edge) for edge, name in ends.names.items()},
-            {str(edge): value.known for edge, value in ends.fixed.items()},
-            [str(edge) for edge in ends.outputs.values()],
-        )
-
-    def named_inputs(self, request: Request) -> dict[str, Edge]:
-        """The inputs that the source declares."""
+    def inputs(self) -> dict[str, Edge]:
         edges = [Edge(node.name, 0) for node in self.body if node.op.startswith("Placeholder")]
         return {str(edge): edge for edge in edges}
 
-    def named_outputs(self, request: Request) -> dict[str, Edge]:
-        """The outputs to use when the request names none."""
+    def outputs(self) -> dict[str, Edge]:
         return {str(edge): edge for edge in likely_outputs(self.body)}
 
-    def check_choice(self, request: Request) -> None:
-        if request.signature is not None or request.tags is not None:
-            raise GraphFerryError(f"a {self.format} has no signatures or tags to choose from")
-
-    def tensor(self, name: str, request: Request, *, is_output: bool) -> Edge:
+    def tensor(self, name: str, *, is_output: bool) -> Edge:
         return self.body.tensor(name)
+
+    def reads(self, node: SourceNode) -> list[Edge]:
+        return node.edges
+
+    def producer(self, tensor: Edge) -> SourceNode | None:
+        node = self.body.nodes[tensor.node]
+        return None if node.op in PLACEHOLDERS else node
+
+    def needed(self, outputs: Iterable[Edge], given: Collection[Edge]) -> list[SourceNode]:
+        return self.body.prune(outputs, given)
+
+    def with_nested(self, nodes: Sequence[SourceNode]) -> list[SourceNode]:
+        return self.library.with_callees(nodes)
+
+    def override_keys(self, nodes: Sequence[SourceNode], wanted: Collection[str]) -> set[str]:
+        """A node in a function can also be named as `caller/node`."""
+        known = super().override_keys(nodes, wanted)
+        return known | {key for key in wanted if any(key.endswith(f"/{name}") for name in known)}
+
+    def unmapped(self, nodes: Sequence[SourceNode], overrides: Overrides) -> list[SourceNode]:
+        translator = Translator(self.library, Store(), self._asset, overrides)
+        return [node for node in self.with_nested(nodes) if not translator.is_mapped(node)]
+
+    def remarks(self, unmapped: Sequence[SourceNode]) -> list[str]:
+        unsafe = ", ".join(sorted({node.op for node in unmapped if node.is_unsafe}))
+        return [f"Ops that touch files or run Python are never run: {unsafe}."] if unsafe else []
+
+    def namer(self, ends: Ends[Edge], nodes: list[SourceNode]) -> Callable[[Edge], str | None]:
+        has_one_value = Structure(self.body, nodes, ends.given).has_one_value
+        return lambda edge: str(edge) if edge.port != CONTROL and has_one_value(edge) else None
+
+    def needs_inference(self, tensor: Edge, is_plain_cut: bool) -> bool:
+        """The shapes that a GraphDef records for computed tensors are only hints."""
+        return is_plain_cut and not self.body.nodes[tensor.node].op.startswith("Placeholder")
+
+    def is_required(self, tensor: Edge, ends: Ends[Edge]) -> bool:
+        return False
+
+    def cut_away(self, ends: Ends[Edge], nodes: Sequence[SourceNode]) -> set[Edge]:
+        read = {edge.node for node in self.body for edge in node.inputs}
+        read -= {node.name for node in nodes}
+        return {edge for edge in ends.declared if edge.node in read}
+
+    def resolve(self, request: Request) -> Ends[Edge]:
+        ends = super().resolve(request)
+        is_complete = self.graph_def.HasField("versions") or self.library.definitions
+        if request.outputs is None and self.path and not is_complete:
+            refuse_cut_short(self.body)
+        if not ends.outputs:
+            problem = "the graph has no likely outputs; name them with --output"
+            raise GraphFerryError(". ".join([problem, *self.remarks(self.nodes())]))
+        return ends
+
+    def build(
+        self,
+        ends: Ends[Edge],
+        nodes: list[SourceNode],
+        overrides: Overrides,
+        listing: Listing | None,
+    ) -> Program:
+        structure = self._structure(nodes, ends.given)
+        for name, edge in ends.outputs.items():
+            if edge not in ends.given and structure.loop_of.get(edge.node):
+                raise GraphFerryError(f"{name!r} is inside a loop, so it has no single value")
+        translator = Translator(self.library, Store(), self._asset, overrides)
+        for node in self.with_nested(nodes):
+            # Even in a dead branch, which translating would pass over.
+            if node.is_unsafe and node.op != "PrintV2" and not translator.is_mapped(node):
+                raise GraphFerryError(f"node {node.name!r} touches files or runs Python")
+        for setup in self.setups(nodes):
+            self._set_up(setup, translator)
+        return self._translate(ends, structure, translator, listing)
 
     def setups(self, needed: Sequence[SourceNode]) -> list[Setup]:
         """What gives variables and tables their starting values.
@@ -181,59 +213,21 @@ class GraphDefSource:
     def _set_up(self, setup: Setup, translator: Translator) -> None:
         """Run `setup` now; what it writes becomes the starting value."""
         given = {edge: constant(path) for edge, path in setup.feeds.items()}
-        structure, store = self._structure(setup.steps, set(given)), translator.store
+        structure, store = self._structure(self.needed(setup.steps, given), given), translator.store
         translator = replace(translator, overrides={**setup.mappings, **translator.overrides})
-        try:
-            with Builder(expands=lambda op: True) as builder:
-                Scope(translator, structure, given).evaluate(setup.steps)
-                written = store.lasting_writes()
-                graph = builder.finish(list(written.values()))
-        except InternalError:
-            raise
-        except GraphFerryError as error:
-            unmapped = blockers(structure, setup.steps, translator.is_mapped)
-            raise (unmapped or error) from error.__cause__
+        with (
+            self.blaming_unmapped(structure.nodes, translator.overrides),
+            Builder(expands=lambda op: True) as builder,
+        ):
+            Scope(translator, structure, given).evaluate(setup.steps)
+            written = store.lasting_writes()
+            graph = builder.finish(list(written.values()))
         for slot, array in zip(written, Runner(graph)(), strict=True):
             slot.initial = constant(array, name=slot.name)
         store.written.clear()
 
-    def resolve(self, request: Request) -> Ends:
-        self.check_choice(request)
-        if request.outputs is None:
-            outputs = self.named_outputs(request)
-            if (
-                self.path
-                and not self.graph_def.HasField("versions")
-                and not self.library.definitions
-            ):
-                refuse_cut_short(self.body)
-        else:
-            outputs = {name: self.tensor(name, request, is_output=True) for name in request.outputs}
-        if not outputs:
-            unsafe = ", ".join(sorted({node.op for node in self.body if is_unsafe(node)}))
-            raise GraphFerryError(
-                "the graph has no likely outputs; name them with --output"
-                + (unsafe and f". Ops that touch files or run Python are never run: {unsafe}")
-            )
-        names = {edge: name for name, edge in self.named_inputs(request).items()}
-        ends = Ends(outputs, {}, {}, names)
-        specs = {
-            self.tensor(n, request, is_output=False): spec for n, spec in request.inputs.items()
-        }
-        for name, data in request.fixed.items():
-            edge = self.tensor(name, request, is_output=False)
-            type = refined(name, self._declared_type(edge), specs.pop(edge, None))
-            ends.fixed[edge] = constant(conform(name, data, type))
-        for edge, spec in specs.items():
-            name = names.get(edge, str(edge))
-            declared: Type | None = self._declared_type(edge)
-            if spec is None and not self.body.nodes[edge.node].op.startswith("Placeholder"):
-                declared = self._inferred_type(edge, request) or declared
-            ends.inputs[edge] = (name, refined(name, declared, spec))
-        return ends
-
-    def _structure(self, targets: Sequence[Edge], given: set[Edge]) -> Structure:
-        structure = Structure(self.body, targets, given)
+    def _structure(self, nodes: list[SourceNode], given: Collection[Edge]) -> Structure:
+        structure = Structure(self.body, nodes, given)
         if self.library.definitions:
             check_calls(
                 [node.callees() for node in structure.nodes],
@@ -241,16 +235,12 @@ class GraphDefSource:
             )
         return structure
 
-    def _check_overrides(self, request: Request) -> None:
-        if request.overrides:
-            nodes = self.library.with_callees(list(self.body))
-            known = {name for node in nodes for name in (node.name, node.op)}
-            for key in request.overrides:
-                if key not in known and not any(key.endswith(f"/{name}") for name in known):
-                    raise unknown_name("node or op type", key, known)
-
     def _translate(
-        self, ends: Ends, structure: Structure, translator: Translator, listing: Listing | None
+        self,
+        ends: Ends[Edge],
+        structure: Structure,
+        translator: Translator,
+        listing: Listing | None,
     ) -> Program:
         """Variables start out as constants. Those found to be updated become state, on a new pass."""
         store = translator.store
@@ -291,53 +281,27 @@ class GraphDefSource:
                     **dict(zip(ends.outputs, outputs, strict=True)),
                 }
                 graph = builder.finish([*outputs, *(slot.read() for slot in state)], names)
-                check_trip_counts(graph)
+            read = (edge for node in structure.nodes for edge in node.inputs)
+            computed = inputs.computed and inputs.computed.intersection(read)
             return Program(
                 graph,
                 tuple(fed),
                 tuple(ends.outputs),
                 inputs.defaults,
                 {slot.name: starts[slot].known for slot in state},
-                self._unused_inputs(ends, structure, fed, inputs.computed),
+                self.unused_inputs(ends, structure.nodes, fed, computed),
             )
 
-    def _unused_inputs(
-        self, ends: Ends, structure: Structure, fed: Collection[str], computed: Collection[Edge]
-    ) -> dict[str, UnusedInput | None]:
-        """One that only the rest of the graph reads has been cut away. The others stay declared."""
-        # A feed for one whose computed default is read must be refused, not ignored.
-        read = (edge for node in structure.nodes for edge in node.inputs if edge in computed)
-        closed = {*ends.fixed, *read}
-        names = {edge: name for edge, name in ends.names.items() if edge not in closed}
-        unused: dict[str, UnusedInput | None] = {n: None for n in names.values() if n not in fed}
-        if not unused:
-            return unused
-        cut_away = {edge.node for node in self.body for edge in node.inputs}
-        cut_away -= {node.name for node in structure.nodes}
-        kept = [
-            (edge, name)
-            for edge, name in names.items()
-            if name in fed or ends.is_whole_signature or edge.node not in cut_away
-        ]
-        for position, (edge, name) in enumerate(kept):
-            # A type that cannot be read is no reason to refuse a model that never uses it.
-            with suppress_refusal():
-                if name in unused and (type := self._declared_type(edge)):
-                    has_default = self.body.nodes[edge.node].op == "PlaceholderWithDefault"
-                    is_required = ends.is_whole_signature and not has_default
-                    unused[name] = UnusedInput(type, position, is_required)
-        return unused
-
-    def _declared_type(self, edge: Edge) -> TensorType | None:
-        node = self.body.nodes[edge.node]
+    def declared_type(self, tensor: Edge) -> TensorType | None:
+        node = self.body.nodes[tensor.node]
         dtypes = node.output_dtypes()
         if dtypes is None:
             # An op that TensorFlow does not define most likely follows the convention.
             dtypes = [node.attr(name) for name in ("T", "dtype") if name in node.proto.attr][:1]
-            dtypes *= edge.port + 1
-        if not dtypes or isinstance(dtypes[edge.port], str):
+            dtypes *= tensor.port + 1
+        if not dtypes or isinstance(dtypes[tensor.port], str):
             return None
-        return TensorType(dtypes[edge.port], self._declared_shape(node, edge.port))
+        return TensorType(dtypes[tensor.port], self._declared_shape(node, tensor.port))
 
     def _declared_shape(self, node: SourceNode, port: int) -> Shape:
         if node.op.startswith("Placeholder"):
@@ -349,23 +313,13 @@ class GraphDefSource:
                 return shapes[port]
         return None
 
-    def _inferred_type(self, edge: Edge, request: Request) -> Type | None:
-        """The type of a tensor that is cut, if what computes it can be imported."""
-        try:
-            uncut = replace(request, outputs=[str(edge)], inputs={}, fixed={})
-            return self.translate(uncut).graph.outputs[0].type
-        except InternalError:
-            raise
-        except GraphFerryError:
-            return None
-
 
 class _Inputs:
     """The inputs of the model being built. A placeholder becomes one when it is first needed."""
 
-    def __init__(self, source: GraphDefSource, builder: Builder, ends: Ends) -> None:
+    def __init__(self, source: GraphDefSource, builder: Builder, ends: Ends[Edge]) -> None:
         self._source, self._builder, self._ends = source, builder, ends
-        self._values = {edge: builder.input(type) for edge, (_, type) in ends.inputs.items()}
+        self._values = {edge: builder.input(ends.given[edge]) for edge in ends.inputs}
         self.given = {**self._values, **ends.fixed}
         self.defaults: dict[str, Any] = {}
         self.computed: set[Edge] = set()
@@ -373,11 +327,11 @@ class _Inputs:
 
     def placeholder(self, node: SourceNode, default: Value | None) -> Value:
         edge = Edge(node.name, 0)
-        if default is not None and (default.known is None or edge not in self._ends.names):
+        if default is not None and (default.known is None or edge not in self._ends.declared):
             self.computed.add(edge)
             return default
         if edge not in self._values:
-            type = refined(str(edge), self._source._declared_type(edge), None)
+            type = refined(str(edge), self._source.declared_type(edge), None)
             self._values[edge] = self._builder.input(type)
             if default is not None:
                 name = self._name(edge)
@@ -386,7 +340,7 @@ class _Inputs:
 
     def in_order(self) -> dict[str, Value]:
         """Those that the user named; then the required, and the optional, in the source's order."""
-        order = {edge: position for position, edge in enumerate(self._ends.names)}
+        order = {edge: position for position, edge in enumerate(self._ends.declared)}
         others = sorted(
             (edge for edge in self._values if edge not in self._ends.inputs),
             key=lambda edge: (self._name(edge) in self.defaults, order.get(edge, len(order))),
@@ -394,7 +348,7 @@ class _Inputs:
         return {self._name(edge): self._values[edge] for edge in (*self._ends.inputs, *others)}
 
     def _name(self, edge: Edge) -> str:
-        return self._ends.names.get(edge, str(edge))
+        return self._ends.declared.get(edge, str(edge))
 
 
 def _fetched(name: str, result: Any) -> Value:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +12,16 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from graphferry.errors import GraphFerryError, refusing_damage, suggestions
+from graphferry.formats.protobuf import read_message
 from graphferry.formats.tensorflow.bundle import Bundle
 from graphferry.formats.tensorflow.schema import message
 from graphferry.graph import Program, Value, constant
+from graphferry.importer.driver import Ends
 from graphferry.importer.listing import Listing
 from graphferry.importer.paths import inside_folder
-from graphferry.importer.request import Request, Survey, unknown_name
-from graphferry.importer.tensorflow.extraction import SessionJob, Setup
-from graphferry.importer.tensorflow.graph_def import Ends, GraphDefSource
+from graphferry.importer.request import Request, unknown_name
+from graphferry.importer.source import SourceModel, Survey
+from graphferry.importer.tensorflow.graph_def import GraphDefSource, Setup
 from graphferry.importer.tensorflow.nodes import Edge, SourceNode
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -27,13 +29,17 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _DEFAULT_SIGNATURE = "serving_default"
 
 
+def open_checkpoint(path: Path) -> CheckpointSource:
+    return CheckpointSource(read_message(path, message("MetaGraphDef")), path, path.stem)
+
+
 class CheckpointSource(GraphDefSource):
     """Variables are filled by running the graph's own restore op, so their names never matter."""
 
     def __init__(
-        self, meta_graph: Any, path: Path, prefix: str, format: str = "checkpoint"
+        self, meta_graph: Any, path: Path, prefix: str, description: str = "checkpoint"
     ) -> None:
-        super().__init__(meta_graph.graph_def, path, format)
+        super().__init__(meta_graph.graph_def, path, description)
         self.meta_graph = meta_graph
         self.prefix = prefix
         self._locate = partial(inside_folder, path, what="file")
@@ -43,6 +49,15 @@ class CheckpointSource(GraphDefSource):
         beside = meta.parent.iterdir()
         own = re.compile(rf"checkpoint|{re.escape(self.prefix)}\.(index|data-.*)")
         return [meta, *assets, *(path for path in beside if own.fullmatch(path.name))]
+
+    def companions(self) -> Iterator[str]:
+        assert self.path is not None
+        starts = (f"{self.prefix}.index", f"{self.prefix}.data-")
+        yield from (p.name for p in self.path.parent.iterdir() if p.name.startswith(starts))
+        yield from super().companions()
+
+    def case_name(self) -> str:
+        return f"checkpoint/{self.prefix}.meta"
 
     def setups(self, needed: Sequence[SourceNode]) -> list[Setup]:
         return self._restoring(needed) + super().setups(needed)
@@ -92,58 +107,37 @@ def _slices(spec: bytes) -> Any:
 class SignedSource(CheckpointSource):
     """One graph of a SavedModel. Its tensors go by their signature keys, or by `node:port`."""
 
-    def __init__(self, meta_graph: Any, path: Path) -> None:
+    def __init__(self, meta_graph: Any, path: Path, signature: str | None) -> None:
         super().__init__(meta_graph, path, "variables/variables", "SavedModel")
-        self.signatures = sorted(
-            key for key in meta_graph.signature_def if not key.startswith("__")
+        self._signature = None if signature is None else meta_graph.signature_def[signature]
+
+    def _is_whole_signature(self, ends: Ends[Edge]) -> bool:
+        """A signature demands all of its inputs, used or not."""
+        return (
+            self._signature is not None
+            and ends.given.keys() <= ends.declared.keys()
+            and set(ends.outputs.values()) >= set(self.outputs().values())
         )
 
-    def signature_name(self, request: Request) -> str | None:
-        name = request.signature
-        if name is not None and name not in self.signatures:
-            hint = suggestions(name, self.signatures) or f" It has {self.signatures or 'none'}."
-            raise GraphFerryError(f"the model has no signature named {name!r}.{hint}")
-        if name is not None or not self.signatures:
-            return name
-        if _DEFAULT_SIGNATURE in self.signatures:
-            return _DEFAULT_SIGNATURE
-        if len(self.signatures) > 1:
-            raise GraphFerryError(f"choose a signature with --signature: one of {self.signatures}")
-        return self.signatures[0]
+    def is_required(self, tensor: Edge, ends: Ends[Edge]) -> bool:
+        has_default = self.body.nodes[tensor.node].op == "PlaceholderWithDefault"
+        return self._is_whole_signature(ends) and not has_default
 
-    def check_choice(self, request: Request) -> None:
-        self.signature_name(request)
+    def cut_away(self, ends: Ends[Edge], nodes: Sequence[SourceNode]) -> set[Edge]:
+        return set() if self._is_whole_signature(ends) else super().cut_away(ends, nodes)
 
-    def survey(self, request: Request) -> Survey:
-        if request.signature is None and _DEFAULT_SIGNATURE not in self.signatures:
-            request = replace(request, signature=next(iter(self.signatures), None))
-        chosen = self.signature_name(request)
-        signatures = sorted(self.signatures, key=lambda name: name != chosen)
-        return replace(super().survey(request), signatures=signatures)
+    def inputs(self) -> dict[str, Edge]:
+        return super().inputs() if self._signature is None else self._edges(self._signature.inputs)
 
-    def resolve(self, request: Request) -> Ends:
-        ends = super().resolve(request)
-        ends.is_whole_signature = (
-            self.signature_name(request) is not None
-            and ends.given <= ends.names.keys()
-            and set(ends.outputs.values()) >= set(self.named_outputs(request).values())
-        )
-        return ends
-
-    def named_inputs(self, request: Request) -> dict[str, Edge]:
-        if (name := self.signature_name(request)) is None:
-            return super().named_inputs(request)
-        return self._edges(self.meta_graph.signature_def[name].inputs)
-
-    def named_outputs(self, request: Request) -> dict[str, Edge]:
-        if (name := self.signature_name(request)) is not None:
-            return self._edges(self.meta_graph.signature_def[name].outputs)
+    def outputs(self) -> dict[str, Edge]:
+        if self._signature is not None:
+            return self._edges(self._signature.outputs)
         if self.meta_graph.HasField("object_graph_def"):
             raise GraphFerryError(
                 "this SavedModel has no signature; save it again with "
                 "tf.saved_model.save(model, folder, signatures=...), or with model.export(folder)"
             )
-        return super().named_outputs(request)
+        return super().outputs()
 
     def _edges(self, infos: Any) -> dict[str, Edge]:
         """A sparse or ragged tensor goes by its parts, as `key.values` and so on."""
@@ -161,10 +155,10 @@ class SignedSource(CheckpointSource):
                 names[key] = info.name
         return {key: self.body.tensor(name) for key, name in names.items()}
 
-    def tensor(self, name: str, request: Request, *, is_output: bool) -> Edge:
-        if self.signature_name(request) is None:
+    def tensor(self, name: str, *, is_output: bool) -> Edge:
+        if self._signature is None:
             return self.body.tensor(name)
-        inputs, outputs = self.named_inputs(request), self.named_outputs(request)
+        inputs, outputs = self.inputs(), self.outputs()
         keys = {**inputs, **outputs} if is_output else {**outputs, **inputs}
         if name in keys:
             return keys[name]
@@ -198,36 +192,78 @@ class SignedSource(CheckpointSource):
         return list(collections[present[0]].node_list.value) if present else []
 
 
-class SavedModelSource:
-    framework = "tensorflow"
+class SavedModelSource(SourceModel):
+    """It has a graph for each set of tags, and each of those has its signatures."""
 
-    def __init__(self, saved_model: Any, path: Path) -> None:
+    framework = "TensorFlow"
+    path: Path
+
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._graphs = {frozenset(g.meta_info_def.tags): g for g in saved_model.meta_graphs}
-        self._sources: dict[frozenset[str], SignedSource] = {}
+        graphs = read_message(path, message("SavedModel")).meta_graphs
+        if not graphs:
+            raise GraphFerryError("it has no graph, so it is truncated, damaged or is not a model")
+        self._graphs = {frozenset(graph.meta_info_def.tags): graph for graph in graphs}
+        self._sources: dict[tuple[frozenset[str], str | None], SignedSource] = {}
 
     def files(self) -> list[Path]:
         patterns = ("fingerprint.pb", "keras_metadata.pb", "variables/**/*", "assets*/**/*")
         return [self.path, *(path for glob in patterns for path in self.path.parent.glob(glob))]
 
+    def companions(self) -> Iterator[str]:
+        folder = self.path.parent
+        found = (path for part in ("variables", "assets") for path in (folder / part).rglob("*"))
+        return (path.relative_to(folder).as_posix() for path in found if path.is_file())
+
+    def case_name(self) -> str:
+        return (
+            f"saved_model/saved_model{'.pbtxt' if self.path.suffix.lower() == '.pbtxt' else '.pb'}"
+        )
+
+    def applicable(self, request: Request) -> Request:
+        # A converter chooses its own key for the only signature.
+        return request if self._signatures(request)[1:] else replace(request, signature=None)
+
+    def survey(self, request: Request) -> Survey:
+        names = self._signatures(request)
+        if request.signature is None and names:
+            request = replace(request, signature=names[0])
+        source, rest = self.chosen(request)
+        signatures = sorted(sorted(names), key=lambda name: name != request.signature)
+        return replace(source.survey(rest), signatures=signatures)
+
+    def translate(self, request: Request, listing: Listing | None = None) -> Program:
+        source, rest = self.chosen(request)
+        return source.translate(rest, listing)
+
     @refusing_damage()
-    def chosen(self, request: Request) -> SignedSource:
-        """The graph with the request's tags; by default the only one, or the one for serving."""
+    def chosen(self, request: Request) -> tuple[SignedSource, Request]:
+        """The signature that `request` is about, and the rest of the request."""
+        tags, name, names = self._tags(request), request.signature, self._signatures(request)
+        if name is not None and name not in names:
+            hint = suggestions(name, names) or f" It has {sorted(names) or 'none'}."
+            raise GraphFerryError(f"the model has no signature named {name!r}.{hint}")
+        if name is None and len(names) > 1 and _DEFAULT_SIGNATURE not in names:
+            raise GraphFerryError(f"choose a signature with --signature: one of {names}")
+        name = name or next(iter(names), None)
+        if (tags, name) not in self._sources:
+            self._sources[tags, name] = SignedSource(self._graphs[tags], self.path, name)
+        return self._sources[tags, name], replace(request, signature=None, tags=None)
+
+    def _tags(self, request: Request) -> frozenset[str]:
+        """The request's tags; by default those of the only graph, or of the one for serving."""
         tags = frozenset(request.tags or ["serve"])
         if request.tags is None and len(self._graphs) == 1:
             (tags,) = self._graphs
         if tags not in self._graphs:
             choices = " or ".join(repr(",".join(sorted(other))) for other in self._graphs)
             raise GraphFerryError(f"no graph has the tags {sorted(tags)}; give --tags {choices}")
-        if tags not in self._sources:
-            self._sources[tags] = SignedSource(self._graphs[tags], self.path)
-        return self._sources[tags]
+        return tags
 
-    def survey(self, request: Request) -> Survey:
-        return self.chosen(request).survey(request)
-
-    def translate(self, request: Request, listing: Listing | None = None) -> Program:
-        return self.chosen(request).translate(request, listing)
-
-    def session_job(self, request: Request) -> SessionJob:
-        return self.chosen(request).session_job(request)
+    @refusing_damage()
+    def _signatures(self, request: Request) -> list[str]:
+        """The default one, and then the others."""
+        keys = (
+            k for k in self._graphs[self._tags(request)].signature_def if not k.startswith("__")
+        )
+        return sorted(keys, key=lambda key: (key != _DEFAULT_SIGNATURE, key))

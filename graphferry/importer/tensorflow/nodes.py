@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import proxy
 
 from graphferry.errors import GraphFerryError, at_node
+from graphferry.formats.advice import reachable
 from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import decode_attr, decode_dtype, decode_text
 from graphferry.importer.naming import by_name
@@ -16,6 +18,10 @@ from graphferry.limits import check_limit
 
 CONTROL = -1
 PLACEHOLDERS = ("Placeholder", "PlaceholderV2")
+_UNSAFE = re.compile(
+    r".*PyFunc.*|(Read|Write)File|MatchingFiles|Save(V2|Slices)?|Restore(V2|Slice)?|PrintV2"
+    r"|ImmutableConst|MergeV2Checkpoints|InitializeTableFromTextFile|Debug(Identity|N).*"
+)
 _ATTR_FIELDS = {"string": "s", "int": "i", "float": "f", "bool": "b"}
 
 
@@ -48,6 +54,11 @@ class SourceNode:
     @property
     def inputs(self) -> list[Edge]:
         return [edge for edge in self.edges if edge.port != CONTROL]
+
+    @property
+    def is_unsafe(self) -> bool:
+        """Whether the op is known to touch files or to run Python."""
+        return bool(_UNSAFE.fullmatch(self.op))
 
     @property
     def signature(self) -> Any:
@@ -255,9 +266,4 @@ def downstream(nodes: Iterable[SourceNode], roots: set[str]) -> set[str]:
     for node in nodes:
         for edge in node.inputs:
             readers.setdefault(edge.node, set()).add(node.name)
-    found, pending = set(roots), list(roots)
-    while pending:
-        new = readers.get(pending.pop(), set()) - found
-        found |= new
-        pending += new
-    return found
+    return reachable(roots, lambda name: readers.get(name, ()))

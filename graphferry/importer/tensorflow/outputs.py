@@ -48,12 +48,8 @@ def likely_outputs(body: Body) -> list[Edge]:
 
     model = [n for n in body if n.name not in training and not _LOWERING_LEFTOVER.search(n.name)]
     results = [n for n in model if is_loose_end(n) and not _CHORE_OP.match(n.op) and _ports(n)]
-    structure = Structure(body, [Edge(node.name, 0) for node in results], ())
-    results = [
-        node
-        for node in results
-        if not structure.loop_of.get(node.name) and not structure.guards(Edge(node.name, 0))
-    ]
+    structure = Structure(body, body.prune([Edge(node.name, 0) for node in results], ()), ())
+    results = [node for node in results if structure.has_one_value(Edge(node.name, 0))]
     fed = downstream(body, {node.name for node in body if _INPUT_OP.match(node.op)})
     computed = [node for node in results if node.op not in (*PLACEHOLDERS, "Const")]
     results = [node for node in computed if node.name in fed] or computed or results

@@ -21,7 +21,7 @@ from graphferry.importer.tensorflow.frames import MERGES, SWITCHES, Loop, Struct
 from graphferry.importer.tensorflow.inlining import plain_callee
 from graphferry.importer.tensorflow.nodes import CONTROL, PLACEHOLDERS, Edge, Library, SourceNode
 from graphferry.mappings import tensorflow_table
-from graphferry.mappings.table import OpMapping, override
+from graphferry.mappings.table import OpMapping, Overrides, override
 from graphferry.mappings.tensorflow.state import Store, dereferenced
 
 Demands = Iterator[Edge]
@@ -35,13 +35,12 @@ class Translator:
     library: Library
     store: Store
     locate_asset: Callable[[str], Path]
-    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    overrides: Overrides = field(default_factory=dict)
     _structures: dict[str, Structure] = field(default_factory=dict)
 
     def mapping(self, node: SourceNode, name: str) -> OpMapping | None:
-        for key in (name, node.name, node.op):
-            if key in self.overrides:
-                return override(node.op, self.overrides[key], node.attrs())
+        if own := override(self.overrides, (name, node.name, node.op), node.op, node.attrs):
+            return own
         if node.op in self.library.definitions:
             return OpMapping(node.op, partial(_call_by_op_type, Function(node.op)))
         return tensorflow_table().find(node.op)
@@ -60,7 +59,8 @@ class Translator:
             )
         given = dict(zip(body.arguments, args, strict=True))
         if function.name not in self._structures:
-            self._structures[function.name] = Structure(body, body.results, set(given))
+            nodes = self.library.needed(function.name)
+            self._structures[function.name] = Structure(body, nodes, set(given))
         scope = Scope(
             self, self._structures[function.name], given, prefix=f"{caller}/", listing=listing
         )

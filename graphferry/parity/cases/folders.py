@@ -10,10 +10,15 @@ from typing import Any
 from graphferry.api.array_files import write_npz
 from graphferry.errors import GraphFerryError
 from graphferry.files import staged
+from graphferry.formats.registry import FORMATS, is_model_folder
 from graphferry.importer.request import Request
 
-MODEL_NAMES = ("model.pb", "model.pbtxt", "model.onnx", "saved_model", "checkpoint")
 INPUTS, EXPECTED, NOTES = "inputs.npz", "expected.npz", "case.json"
+
+
+def model_names() -> list[str]:
+    """What the model in a case may be called. Its expected outputs come from a reference."""
+    return [name for f in FORMATS.values() if f.references for name in f.model_names]
 
 
 def write_case(
@@ -24,7 +29,7 @@ def write_case(
     expected: Mapping[str, Any],
     notes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a case whose model is called `name`, one of `MODEL_NAMES`.
+    """Write a case whose model is called `name`, one of `model_names()`.
 
     `model` is the file's contents, or a function that writes it, and any companions, at a path.
     """
@@ -66,19 +71,14 @@ def find_cases(folder: Path) -> list[Path]:
 
 
 def _cases_in(folder: Path, above: set[Path]) -> list[Path]:
-    if not folder.is_dir() or folder.resolve() in above or _is_model(folder):
+    if not folder.is_dir() or folder.resolve() in above or is_model_folder(folder):
         return []
-    has_model = any((folder / name).exists() for name in MODEL_NAMES)
+    has_model = any((folder / name).exists() for name in model_names())
     # A case that has lost a file is still found, to be refused rather than passed over.
     if (folder / EXPECTED).exists() or (has_model and (folder / INPUTS).exists()):
         return [folder]
     inner = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     return [case for path in inner for case in _cases_in(path, above | {folder.resolve()})]
-
-
-def _is_model(folder: Path) -> bool:
-    patterns = ("saved_model.pb", "saved_model.pbtxt", "checkpoint", "*.index")
-    return any(path.is_file() for pattern in patterns for path in folder.glob(pattern))
 
 
 def request_in(notes: Mapping[str, Any], expected: Iterable[str]) -> Request:

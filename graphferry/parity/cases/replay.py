@@ -10,7 +10,7 @@ from typing import Any
 
 from graphferry.api.array_files import read_feeds
 from graphferry.errors import GraphFerryError, InternalError, counted, printable
-from graphferry.parity.cases.folders import EXPECTED, INPUTS, MODEL_NAMES, read_notes, request_in
+from graphferry.parity.cases.folders import EXPECTED, INPUTS, model_names, read_notes, request_in
 from graphferry.parity.comparison.tensors import check_tolerance
 from graphferry.parity.references.runners import Imported, Results, run_on_core
 from graphferry.parity.reports.report import Report
@@ -53,10 +53,10 @@ def replay(case: Path, tolerance: float | None = None) -> Replay:
 
 
 def _compared(case: Path, tolerance: float | None) -> Report:
-    models = [name for name in MODEL_NAMES if (case / name).exists()]
+    models = [name for name in model_names() if (case / name).exists()]
     if len(models) != 1:
         raise GraphFerryError(
-            f"a case holds one of {', '.join(MODEL_NAMES)}; this has {' and '.join(models) or 'none'}"
+            f"a case holds one of {', '.join(model_names())}; this has {' and '.join(models) or 'none'}"
         )
     feeds, expected = (read_feeds([(None, case / name)], {}) for name in (INPUTS, EXPECTED))
     if not expected:

@@ -14,14 +14,10 @@ from typing import Any
 
 from graphferry.api.array_files import read_npz, write_npz
 from graphferry.errors import GraphFerryError
-from graphferry.parity.references.worker import plain
+from graphferry.formats.registry import Reference
+from graphferry.parity.references import worker
 
 TIMEOUT_SECONDS = 600.0
-_ENVIRONMENT = {
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "ORT_DISABLE_TELEMETRY": "1",
-}
 
 Outcome = tuple[list[Any], str] | GraphFerryError
 """The results, and what gave them; or why there are none."""
@@ -35,16 +31,14 @@ class RunFailed(ReferenceFailed):
     """It loaded the model, so the inputs may be to blame."""
 
 
-def in_subprocess(
-    framework: str,
-    worker: str,
-    write_model: Callable[[Path], None],
+def in_worker(
+    reference: Reference,
+    write_model: Callable[[Path], object],
     plan: Mapping[str, Any],
     feed_sets: Sequence[Mapping[str, Any]],
     length: int,
 ) -> Iterator[Outcome]:
     """The `length` results of each set of feeds. The process starts now, and works meanwhile."""
-    module = f"{__package__}.{worker}"
 
     def outcomes() -> Iterator[Any]:
         with tempfile.TemporaryDirectory(prefix="graphferry-") as name:
@@ -52,14 +46,14 @@ def in_subprocess(
             (folder / "plan.json").write_text(json.dumps({**plan, "sets": len(feed_sets)}))
             for number, feeds in enumerate(feed_sets):
                 write_npz(folder / f"feeds{number}.npz", feeds)
-            with _started(module, folder) as wait:
+            with _started(reference, folder) as wait:
                 yield None
                 cause = wait()
             for number in range(len(feed_sets)):
                 if (folder / f"feeds{number}.npz").exists() and _can_resume(folder, cause):
-                    with _started(module, folder) as wait:
+                    with _started(reference, folder) as wait:
                         cause = wait()
-                yield _outcome(framework, folder, number, length, cause)
+                yield _outcome(reference.name, folder, number, length, cause)
 
     next(started := outcomes())
     return started
@@ -75,7 +69,7 @@ def _outcome(framework: str, folder: Path, number: int, length: int, cause: str)
         return ReferenceFailed(f"{framework} {cause}")
     if (path := folder / f"results{number}.npz").exists():
         arrays = read_npz(path)
-        results = [plain(arrays.get(str(position))) for position in range(length)]
+        results = [worker.plain(arrays.get(str(position))) for position in range(length)]
         return results, f"in {framework} {version.read_text()}"
     if (path := folder / f"failure{number}.json").exists():
         cause = f"could not run the model: {json.loads(path.read_text())}"
@@ -83,14 +77,19 @@ def _outcome(framework: str, folder: Path, number: int, length: int, cause: str)
 
 
 @contextmanager
-def _started(module: str, folder: Path) -> Iterator[Callable[[], str]]:
+def _started(reference: Reference, folder: Path) -> Iterator[Callable[[], str]]:
     """Start a worker. Yield a function that waits for it, and says how it ended."""
+    if not isinstance(reference.start, str):
+        cause = worker.serve(reference.start, folder)
+        yield lambda: f"could not run the model: {cause}"
+        return
     # -P: a file in the current folder must not be imported in place of the framework.
-    command = [sys.executable, "-P", "-m", module, str(folder)]
+    command = [sys.executable, "-P", "-m", worker.__name__, reference.start, str(folder)]
+    environment = {**os.environ, **reference.environment}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            command, env=os.environ | _ENVIRONMENT, stdin=subprocess.PIPE, stdout=log, stderr=log
+            command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log
         ) as process,
     ):
 

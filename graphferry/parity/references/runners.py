@@ -1,4 +1,4 @@
-"""The things that can run a model for a comparison. A new reference is a row in `_REFERENCES`."""
+"""The things that can run a model for a comparison: the core, and its format's references."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple
 
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError, InternalError
+from graphferry.formats.registry import Reference
 from graphferry.graph import Program
 from graphferry.graph.feeds import spelling
 from graphferry.importer.detection import open_source
-from graphferry.importer.request import Request, SourceModel
-from graphferry.importer.tensorflow.extraction import SessionJob
-from graphferry.importer.tensorflow.inlining import inline_calls
-from graphferry.parity.references.processes import ReferenceFailed, in_subprocess
+from graphferry.importer.extraction import Part, whole_model
+from graphferry.importer.request import Request
+from graphferry.importer.source import SourceModel
+from graphferry.parity.references.processes import Outcome, ReferenceFailed, in_worker
 from graphferry.parity.references.tracing import Trace
 from graphferry.parity.references.worker import run_steps
 
@@ -50,8 +50,17 @@ class Imported:
         program = opened.translate(request)
         return cls(label, opened, request, program, _STEPS if program.state else 1)
 
+    @property
+    def references(self) -> Sequence[Reference]:
+        """Its own framework, if it has one, and then any second opinion."""
+        return self.source.format.references
+
+    def part(self, trace: Trace | None) -> Part:
+        tensors, calls = (trace.tensors, trace.calls) if trace else ({}, ())
+        return Part(self.source, self.request, self.program, tensors, calls)
+
     def trace(self) -> Trace:
-        if has_framework(self):
+        if self.references:
             return Trace.of(self.source, self.request)
         return Trace.of_program(self.program)
 
@@ -133,127 +142,55 @@ def _results(model: Imported, trace: Trace | None, results: list[Any], where: st
     return Results(results[:count], f"{model.label} {where}", tensors, later)
 
 
-class _TensorFlowSource(Protocol):
-    def session_job(self, request: Request) -> SessionJob: ...
-
-
-def session_job(model: Imported, trace: Trace | None) -> SessionJob:
-    """What TensorFlow is given: with `trace`, a graph in which its tensors can be fetched."""
-    request = replace(model.request, outputs=list(model.program.outputs))
-    job = cast(_TensorFlowSource, model.source).session_job(request)
-    if trace:
-        inline_calls(job.graph_def, trace.calls)
-    return job
-
-
-@Runner
-def run_in_tensorflow(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Outcomes:
-    job = session_job(model, trace)
-
-    def tensor(name: str) -> str:
-        return job.inputs.get(spelling(name, job.inputs) or name, name)
-
-    plan = {
-        "folder": job.folder and str(job.folder.resolve()),
-        "setups": [
-            [[step.node for step in setup.steps], {str(e): path for e, path in setup.feeds.items()}]
-            for setup in job.setups
-        ],
-        "outputs": [*job.outputs, *(trace.tensors if trace else ())],
-        "has_state": bool(model.program.state),
-        "carried": [(position, tensor(name)) for position, name in _carried(model)],
-    }
-
-    def write(folder: Path) -> None:
-        (folder / "graph.pb").write_bytes(job.graph_def.SerializeToString())
-
-    sets = [{**job.fixed, **{tensor(n): x for n, x in feeds.items()}} for feeds in feed_sets]
-    return _in_worker(model, trace, "TensorFlow", "tensorflow_worker", write, plan, sets)
-
-
-class _OnnxSource(Protocol):
-    def extract(self, request: Request, program: Program) -> tuple[Any, dict[str, Any]]: ...
-
-
-def _run_onnx(engine: str, model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Outcomes:
-    """`engine` is onnxruntime, or onnx.reference for a second opinion."""
-    from graphferry.formats.onnx.writing import write_model
-
-    proto, fixed = cast(_OnnxSource, model.source).extract(model.request, model.program)
-    outputs = [*model.program.outputs, *(trace.tensors if trace else ())]
-    for name in list(dict.fromkeys(outputs))[len(model.program.outputs) :]:
-        proto.graph.output.add(name=name)
-    absent = [name for feeds in feed_sets for name, data in feeds.items() if data is None]
-    plan = {"engine": engine, "outputs": outputs, "absent": absent, "carried": _carried(model)}
-
-    def write(folder: Path) -> None:
-        write_model(proto, folder / "model.onnx")
-
-    sets = [{**fixed, **feeds} for feeds in feed_sets]
-    return _in_worker(model, trace, engine, "onnx_worker", write, plan, sets)
-
-
-run_onnx = Runner(partial(_run_onnx, "onnxruntime"))
-
-
-def _in_worker(
-    model: Imported,
-    trace: Trace | None,
-    framework: str,
-    worker: str,
-    write_model: Callable[[Path], None],
-    plan: Mapping[str, Any],
-    feed_sets: FeedSets,
+def _run_in(
+    reference: Reference, model: Imported, feed_sets: FeedSets, trace: Trace | None
 ) -> Outcomes:
-    count = len(model.program.outputs)
-    # An optimiser may rewrite the very nodes that are to be looked at.
-    plan = {**plan, "optimise": trace is None, "steps": model.steps, "count": count}
-    length = len(plan["outputs"]) + (model.steps - 1) * count
-    outcomes = in_subprocess(framework, worker, write_model, plan, feed_sets, length)
+    part = model.part(trace)
+    extract = (model.source.format.extract or whole_model)(part)
 
-    def named(outcome: tuple[list[Any], str] | GraphFerryError) -> Results | GraphFerryError:
+    def its_name(name: str) -> str:
+        return extract.inputs.get(spelling(name, extract.inputs) or name, name)
+
+    sets = [{**extract.fixed, **{its_name(n): x for n, x in feeds.items()}} for feeds in feed_sets]
+    outputs, count = [*extract.outputs, *part.tensors], len(extract.outputs)
+    plan = {
+        **extract.plan,
+        "outputs": outputs,
+        "count": count,
+        "steps": model.steps,
+        "carried": [(position, its_name(name)) for position, name in _carried(model)],
+        "absent": [name for feeds in sets for name, data in feeds.items() if data is None],
+        # An optimiser may rewrite the very nodes that are to be looked at.
+        "optimise": trace is None,
+    }
+    length = len(outputs) + (model.steps - 1) * count
+
+    def named(outcome: Outcome) -> Results | GraphFerryError:
         return _results(model, trace, *outcome) if isinstance(outcome, tuple) else outcome
 
-    return map(named, outcomes)
-
-
-class _Reference(NamedTuple):
-    extra: str
-    """Both the package extra that installs it and the module that it imports as."""
-    run: Runner
-
-
-_REFERENCES = {
-    "tensorflow": _Reference("tensorflow", run_in_tensorflow),
-    "onnx": _Reference("onnxruntime", run_onnx),
-}
-
-
-def has_framework(model: Imported) -> bool:
-    return model.source.framework.lower() in _REFERENCES
+    return map(named, in_worker(reference, extract.write, plan, sets, length))
 
 
 def reference_for(model: Imported) -> Runner:
     """What runs `model` in its own framework."""
-    if not has_framework(model):
+    if not model.references:
         raise NoReference(
             f"{model.label} has no framework of its own to be checked in; "
             "use `graphferry verify ORIGINAL --against CONVERTED`"
         )
-    reference = _REFERENCES[model.source.framework.lower()]
-    if importlib.util.find_spec(reference.extra) is None:
+    reference = model.references[0]
+    if reference.extra and importlib.util.find_spec(reference.extra) is None:
         raise NoReference(
             f"{reference.extra} is not installed; to check against it, install the extra: "
             f"pip install 'graphferry[{reference.extra}]'"
         )
-    return reference.run
+    return Runner(partial(_run_in, reference))
 
 
 def second_opinion_for(model: Imported) -> Runner:
-    """onnxruntime departs from the specification in places, so ONNX's own evaluator gets a say."""
-    if model.source.framework != "onnx":
+    if not model.references[1:]:
         raise NoReference(f"{model.label} has only one reference")
-    return Runner(partial(_run_onnx, "onnx.reference"))
+    return Runner(partial(_run_in, model.references[1]))
 
 
 def second_opinion(model: Imported, feeds: Mapping[str, Any]) -> list[Results]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from graphferry.api.model import Model
 from graphferry.graph import Program, TensorType, Value
-from graphferry.graph.dtypes import is_narrow_float
 from graphferry.importer.listing import Listing, SourceTensor
-from graphferry.importer.request import Request, SourceModel
+from graphferry.importer.request import Request
+from graphferry.importer.source import SourceModel
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Trace:
     @classmethod
     def of(cls, source: SourceModel, request: Request) -> Trace:
         """Translate `source` again, this time keeping what is folded away on the way."""
-        listing = Listing()
-        program = cast(Any, source).translate(request, listing)
+        listing, passes = Listing(), source.format.references[0].passes
+        program = source.translate(request, listing)
         graph = program.graph
         live = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
         tensors: dict[str, SourceTensor] = {}
@@ -40,7 +40,8 @@ class Trace:
             )
             value = tensor.value
             is_computed = value in live or value.is_constant
-            if name in listing.used and is_computed and _can_fetch(tensor, source.framework):
+            can_fetch = isinstance(value.type, TensorType) and passes(value.dtype)
+            if name in listing.used and is_computed and can_fetch:
                 tensors[name] = tensor._replace(reads=reads)
             else:
                 behind[name] = reads
@@ -63,12 +64,3 @@ class Trace:
                     tensors[name] = SourceTensor(name, *node.source, reads, value)
                     behind[value] = (name,)
         return cls(program, tensors)
-
-
-def _can_fetch(tensor: SourceTensor, framework: str) -> bool:
-    type = tensor.value.type
-    if not isinstance(type, TensorType):
-        return False
-    # onnxruntime hands out only NumPy's own dtypes.
-    is_foreign = type.dtype.type.__module__ == "ml_dtypes"
-    return not is_foreign or (framework == "tensorflow" and is_narrow_float(type.dtype))

@@ -1,30 +1,26 @@
-"""What the processes that run a reference have in common."""
+"""The process that runs a reference: `python -m` this module, a `Start` by name, and a folder."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
+import pkgutil
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from graphferry.api.array_files import read_npz, write_npz
+from graphferry.errors import GraphFerryError
+from graphferry.formats.registry import Run, Start
 from graphferry.graph.dtypes import as_array
 
-Run = Callable[[dict[str, Any], bool], list[Any]]
-"""Takes feeds, and whether to begin from the model's saved state."""
-Start = Callable[[Path, dict[str, Any]], tuple[Run, str]]
-"""Takes a folder and its plan; gives a function that runs the model, and the framework's version."""
 
-
-def main(start: Start) -> None:
-    folder = Path(sys.argv[1])
+def main(start: str, folder: Path) -> None:
     threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-    serve(start, folder)
+    sys.exit(serve(pkgutil.resolve_name(start), folder))  # The parent reports the last line.
 
 
 def _end_with_parent(folder: Path) -> None:
@@ -34,13 +30,16 @@ def _end_with_parent(folder: Path) -> None:
     os._exit(1)
 
 
-def serve(start: Start, folder: Path) -> None:
-    """Run each set of feeds in `folder` that has no outcome yet, and leave its outcome there."""
+def serve(start: Start, folder: Path) -> str | None:
+    """Run each set of feeds in `folder` that has no outcome yet, and leave its outcome there.
+
+    If the model cannot even be loaded, the cause is returned.
+    """
     plan = json.loads((folder / "plan.json").read_text())
     try:
         run, version = start(folder, plan)
     except Exception as error:
-        sys.exit(_cause(error))  # the parent reports the last line
+        return _cause(error)
     (folder / "version.txt").write_text(version)
     for number in range(plan["sets"]):
         if not (path := folder / f"feeds{number}.npz").exists():
@@ -54,6 +53,7 @@ def serve(start: Start, folder: Path) -> None:
             del results, arrays
         except Exception as error:
             (folder / f"failure{number}.json").write_text(json.dumps(_cause(error)))
+    return None
 
 
 def run_steps(
@@ -68,16 +68,16 @@ def run_steps(
 
 
 def _cause(error: Exception) -> str:
-    # TensorFlow's own errors keep the cause in `message`.
-    cause = getattr(error, "message", None) or f"{type(error).__name__}: {error}"
-    # It puts a Python stack before the node's name and the cause.
-    return " ".join(re.sub(r"(?s)^Graph execution error:.*?\nNode: ", "at ", cause).split())[:600]
+    cause = str(error) if isinstance(error, GraphFerryError) else f"{type(error).__name__}: {error}"
+    return " ".join(cause.split())[:600]
 
 
 def plain(result: Any) -> Any:
     """`result` as the core would hold it."""
     if result is None or isinstance(result, list):
         return result and [plain(item) for item in result]
-    array = as_array(result)
-    # TensorFlow gives a quantised result as a record, whose one field holds the integers.
-    return array.view(array.dtype[0]) if array.dtype.names else array
+    return as_array(result)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
