@@ -133,9 +133,12 @@ class Op(Traits, Signature[P, R]):
 
     @property
     def is_judged_by_parts(self) -> bool:
-        """Whether to learn what it does from its decomposition, since its traits may not say."""
-        has_traits = self.kernel and self.has_layout and self.is_builtin
-        return self.decomposition is not None and not has_traits
+        """Whether to learn what it does from its decomposition, since its traits may not say.
+
+        Only the ops that we declare by their kernels have traits that tests hold to be complete.
+        """
+        is_described = self.is_builtin and self.function is not self.decomposition
+        return self.decomposition is not None and not is_described
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from graphferry.errors import suppress_refusal
 from graphferry.graph.builder import Builder, current_builder
 from graphferry.graph.core import Graph, Node, Value
 from graphferry.graph.types import Type
@@ -110,12 +111,13 @@ def rewrite(
         return builder.finish([new[output] for output in graph.outputs], names)
 
 
-def decomposed(node: Node) -> tuple[Graph, list[Value]]:
-    """The decomposition of `node` as a graph, and the inputs of `node` that are its inputs."""
+def decomposed(node: Node) -> tuple[Graph, list[Value]] | None:
+    """The decomposition of `node` and the values that it reads, or None if it refuses them."""
     operands = [x for x in dict.fromkeys(node.inputs) if not x.is_constant]
-    with Builder(expands=lambda op: True, folds_weights=True) as builder:
+    with suppress_refusal(), Builder(expands=lambda op: True, folds_weights=True) as builder:
         inner = {x: builder.input(x.type) for x in operands}
         for outer, x in inner.items():
             x.known, x.partial = outer.known, outer.partial
         result = node.op.expand([inner.get(x, x) for x in node.inputs], node.attrs)
         return builder.finish(result if node.returns_tuple else [result]), operands
+    return None

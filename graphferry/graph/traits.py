@@ -75,11 +75,6 @@ class Traits:
     never_fails: bool = False
     """It raises nothing once its types are accepted. An elementwise op promises this of floats."""
 
-    @property
-    def has_layout(self) -> bool:
-        """Whether it says which elements each result depends on. If not, its decomposition does."""
-        return bool(self.elementwise or self.moves or self.along)
-
     def moved(self, count: int) -> Sequence[int]:
         """The positions in `moves`, for a node with `count` inputs."""
         return range(count) if self.moves == "all" else self.moves

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,76 +29,53 @@ from graphferry.graph.types import broadcast_shapes
 from graphferry.ops.rules import DISCRETE, bools, complexes, floats, ints, require, sample
 
 
-def unary(
+def _elementwise(
+    arity: int,
     name: str,
-    kernel: Callable[..., Any],
+    compute: Callable[..., Any],
     grad: Callable[..., Any] | NoGradient,
-    kinds: str = "fc",
+    kinds: str | None = None,
     *,
     within: tuple[float, float] = (-2.0, 2.0),
     result: Callable[[DType], DType] = lambda dtype: dtype,
     **declaration: Any,
 ) -> Op[..., Value]:
-    """Declare an op of one input, of the dtype `kinds`. Samples lie in its domain, or `within`."""
+    """Declare an op whose inputs share a dtype of `kinds`. Samples lie in its domain, or `within`."""
+    kinds = kinds or ("fc" if arity == 1 else "ifc")
 
-    def types(x: Value) -> TensorType:
+    def types(x: Value, other: Value | None = None) -> TensorType:
         require(x, kinds)
-        return TensorType(result(x.dtype), x.shape)
+        shape = x.shape if other is None else broadcast_shapes(x.shape, other.shape)
+        return TensorType(result(x.dtype), shape)
 
-    def run(x: Array, /) -> Any:
-        return _narrowed(kernel(x), result(x.dtype))
+    def of_one(x: Array, /) -> Any:
+        return _narrowed(compute(x), result(x.dtype))
 
-    return Op(
-        name=name,
-        kernel=run,
-        types=types,
-        grad=grad,
-        samples=lambda: [sample(x) for x in _operands(kinds, (2, 3), 0, within, declaration)],
-        elementwise=True,
-        never_fails=True,
-        widens=True,
-        ufunc=kernel if isinstance(kernel, np.ufunc) else None,
-        **declaration,
-    )
-
-
-def binary(
-    name: str,
-    kernel: Callable[..., Any],
-    grad: Callable[..., Any] | NoGradient,
-    kinds: str = "ifc",
-    *,
-    within: tuple[float, float] = (-2.0, 2.0),
-    result: Callable[[DType], DType] = lambda dtype: dtype,
-    **declaration: Any,
-) -> Op[..., Value]:
-    """Like `unary`, for two inputs of one dtype."""
-
-    def types(a: Value, b: Value) -> TensorType:
-        require(a, kinds)
-        return TensorType(result(a.dtype), broadcast_shapes(a.shape, b.shape))
-
-    def run(a: Array, b: Array, /) -> Any:
-        return _narrowed(kernel(a, b), result(a.dtype))
+    def of_two(a: Array, b: Array, /) -> Any:
+        return _narrowed(compute(a, b), result(a.dtype))
 
     def samples() -> list[Any]:
-        left = _operands(kinds, (2, 1, 3), 0, within, declaration)
-        right = _operands(kinds, (4, 1), 1, within, declaration)
-        return [sample(a, b) for a, b in zip(left, right, strict=True)]
+        shapes = [(2, 3)] if arity == 1 else [(2, 1, 3), (4, 1)]
+        domain = declaration.get("domain", {})
+        by_input = [_operands(shape, i, domain.get(i), within) for i, shape in enumerate(shapes)]
+        return [sample(*(operands[kind] for operands in by_input)) for kind in kinds]
 
     return Op(
         name=name,
-        kernel=run,
+        kernel=of_one if arity == 1 else of_two,
         types=types,
         grad=grad,
         samples=samples,
-        same="all",
+        same=() if arity == 1 else "all",
         elementwise=True,
         never_fails=True,
         widens=True,
-        ufunc=kernel if isinstance(kernel, np.ufunc) else None,
+        ufunc=compute if isinstance(compute, np.ufunc) else None,
         **declaration,
     )
+
+
+unary, binary = partial(_elementwise, 1), partial(_elementwise, 2)
 
 
 def _narrowed(y: Any, dtype: DType) -> Any:
@@ -106,25 +84,21 @@ def _narrowed(y: Any, dtype: DType) -> Any:
 
 
 def _operands(
-    kinds: str,
-    shape: tuple[int, ...],
-    position: int,
-    within: tuple[float, float],
-    declaration: dict[str, Any],
-) -> list[Array]:
-    if domain := declaration.get("domain", {}).get(position):
+    shape: tuple[int, ...], seed: int, domain: Within | None, within: tuple[float, float]
+) -> dict[str, Array]:
+    """A sample input of each kind."""
+    if domain:
         # An open end is cut off, and the other is kept from the pole that lies beyond it.
         low = max(domain.low, 0) + 0.5
         within = (domain.low, domain.high) if domain.high < np.inf else (low, low + 1.5)
-    real = floats(*shape, low=within[0], high=within[1], seed=position)
-    by_kind = {
+    real = floats(*shape, low=within[0], high=within[1], seed=seed)
+    return {
         "f": real,
         "c": real + 1j * floats(*shape, seed=2),
-        "i": ints(*shape, low=1, high=5, seed=position),
-        "b": bools(*shape, seed=position),
+        "i": ints(*shape, low=1, high=5, seed=seed),
+        "b": bools(*shape, seed=seed),
         "s": np.full(shape, b"ab", STRING),
     }
-    return [by_kind[kind] for kind in kinds]
 
 
 def _to_bool(dtype: DType) -> DType:

@@ -65,7 +65,7 @@ class Rounding:
                 self._link_control_flow(node, inputs)
             elif not inputs or node.op in _IGNORING_LAST_BITS or node in harmless:
                 continue
-            elif node.op.is_judged_by_parts and node.op not in PRODUCTS:
+            elif node.op.is_judged_by_parts:
                 self._link_definition(node)
             elif _is_discontinuous(node):
                 self._pending += inputs
@@ -97,7 +97,10 @@ class Rounding:
                 self._sources[x].append(node)
 
     def _link_definition(self, node: Node) -> None:
-        definition, operands = decomposed(node)
+        if (parts := decomposed(node)) is None:
+            self._pending += node.inputs
+            return
+        definition, operands = parts
         for inner, outer in zip(definition.inputs, operands, strict=True):
             self._sources[inner].append(outer)
         self._link(definition)

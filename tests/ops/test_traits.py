@@ -224,6 +224,18 @@ def test_an_op_without_traits_is_judged_by_its_decomposition(with_kernel, tmp_pa
         assert (sink_transposes(graph).nodes[-1].op is op) == may_change
 
 
+def test_a_decomposition_that_refuses_leaves_the_kernel_usable():
+    floor = gf.primitive("own_floor", types=lambda x: x.type, is_registered=False)(
+        lambda x, /: np.floor(x)
+    )
+    floor.define_decomposition(lambda x, /: ops.reshape(ops.floor(x), x.dims))
+    model = gf.trace(lambda x: floor(x * 3), x=gf.TensorType("float64"))
+    graph = model.program.graph
+    assert not Rounding(graph).may_change(graph.nodes[0])
+    assert input_domains(model.program)[graph.inputs[0]].low == -np.inf
+    assert model(np.array([0.5])) == [1]
+
+
 def _after_transpose(op, perm, others, attrs, x):
     results = op(ops.transpose(x, perm), *others, **attrs)
     return results[0] if isinstance(results, tuple) else results

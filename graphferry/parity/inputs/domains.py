@@ -77,7 +77,7 @@ def _trace(graph: Graph, found: dict[Value, Domain]) -> None:
         for subgraph in node.subgraphs:
             _trace(subgraph, found)
         demands = [*_demanded(node), *_inherited(node, found)]
-        if node.op.name == "parse_example":
+        if node.op is ops.parse_example:
             features = tuple((f, found.get(f.values, Domain())) for f in features_of(node, graph))
             demands = [(node.inputs[0], replace(_with("record"), features=features))]
         for value, domain in demands:
@@ -90,17 +90,17 @@ def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, 
         for region in node.regions:
             pairs = zip(region.arguments(node.inputs), region.graph.inputs, strict=True)
             yield from ((outer, found[inner]) for outer, inner in pairs if inner in found)
-    elif node.outputs and (domain := found.get(node.outputs[0])) and node.op.name != "shape_of":
+    elif node.outputs and (domain := found.get(node.outputs[0])) and node.op is not ops.shape_of:
         if _keeps_values(node):
             yield node.inputs[0], domain
         elif node.op.moves:
             parts = (node.inputs[position] for position in node.op.moved(len(node.inputs)))
             yield from ((part, replace(domain, product=None)) for part in parts)
-        elif node.op.name == "scatter_nd":
+        elif node.op is ops.scatter_nd:
             yield node.inputs[2], replace(domain, product=None)
         elif (index := _wrapped_index(node)) is not None:
             yield index, domain
-        elif node.op.name == "searchsorted" or node.op in COMPARISONS:
+        elif node.op is ops.searchsorted or node.op in COMPARISONS:
             return  # any operands give a valid result
         elif "whole" in domain.traits and "mask" not in domain.traits:
             # An index is computed from these. Small counts are the likeliest to keep it valid.
@@ -115,7 +115,7 @@ def _keeps_values(node: Node) -> bool:
 
 def _wrapped_index(node: Node) -> Value | None:
     """`i`, if `node` is `select(i < 0, i + size, i)`."""
-    if node.op.name == "select" and (test := node.inputs[0].node) and test.op.name == "less":
+    if node.op is ops.select and (test := node.inputs[0].node) and test.op is ops.less:
         return node.inputs[2] if test.inputs[0] is node.inputs[2] else None
     return None
 
@@ -124,43 +124,44 @@ def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
     inputs, attrs = node.inputs, node.attrs
     for position, within in node.op.domain.items():
         yield from ((value, _of(within)) for value in inputs[position : position + 1])
-    if node.op.is_judged_by_parts and not (node.op.domain or node.subgraphs):
-        yield from _demanded_by_parts(node)
-    match node.op.name:
-        case "gather" | "gather_elements":
+    has_parts = node.op.is_judged_by_parts and not (node.op.domain or node.subgraphs)
+    if has_parts and (parts := decomposed(node)):
+        yield from _demanded_by_parts(node, *parts)
+    match node.op:
+        case ops.gather | ops.gather_elements:
             yield inputs[1], _index(_size(inputs[0], attrs.get("axis", 0)))
-        case "gather_nd" | "scatter_nd":
+        case ops.gather_nd | ops.scatter_nd:
             first, depth = attrs.get("batch_dims", 0), _size(inputs[1], -1) or 1
             domain = _index(min(_size(inputs[0], first + i) or 2 for i in range(depth)))
             # Which of two updates to one place wins is left open by the frameworks.
             yield inputs[1], domain & _with("distinct") if len(inputs) > 2 else domain
-        case "onehot" if inputs[1].known is not None:
+        case ops.one_hot if inputs[1].known is not None:
             yield inputs[0], _index(inputs[1].known.item())
-        case "top_k":
+        case ops.top_k:
             yield inputs[1], _length(_size(inputs[0], attrs.get("axis", -1)))
-        case "reverse_sequence":
+        case ops.reverse_sequence:
             yield inputs[1], _length(_size(inputs[0], attrs.get("axis", 1)))
-        case "rnn" | "gru" | "lstm":
+        case ops.rnn | ops.gru | ops.lstm:
             yield inputs[-1], _length(_size(inputs[0], 0))
-        case "reshape" if size := static_size(inputs[0].shape):
+        case ops.reshape if size := static_size(inputs[0].shape):
             yield inputs[1], Domain(1, size, frozenset(["whole"]), size)
-        case "reshape":
+        case ops.reshape:
             yield inputs[1], _SIZE
-        case "pow" if is_integer(inputs[1].dtype):
+        case ops.pow if is_integer(inputs[1].dtype):
             yield inputs[1], Domain(0, 3)
-        case "pow" if inputs[1].known is None or (inputs[1].known % 1).any():
+        case ops.pow if inputs[1].known is None or (inputs[1].known % 1).any():
             yield inputs[0], _of(POSITIVE)
-        case "subtract" if inputs[0].known is not None and (inputs[0].known == 1).all():
+        case ops.subtract if inputs[0].known is not None and (inputs[0].known == 1).all():
             origin = inputs[1]
             while origin.node and _keeps_values(origin.node):
                 origin = origin.node.inputs[0]
             if _is_discrete(origin):
                 yield origin, _MASK
-        case "cast" if node.outputs[0].dtype == BOOL and _is_discrete(inputs[0]):
+        case ops.cast if node.outputs[0].dtype == BOOL and _is_discrete(inputs[0]):
             yield inputs[0], _MASK
-        case "cast" if node.outputs[0].dtype.kind == "u" and not _is_discrete(inputs[0]):
+        case ops.cast if node.outputs[0].dtype.kind == "u" and not _is_discrete(inputs[0]):
             yield inputs[0], Domain(0)  # a negative float has no defined unsigned value
-        case "late_bound":
+        case ops.late_bound:
             for name, value in zip(reversed(attrs["late"]), reversed(inputs), strict=False):
                 if name in ("axis", "axes", "perm"):
                     yield value, _index(inputs[0].rank or 1) & _with("distinct")
@@ -168,9 +169,10 @@ def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
                     yield value, _SIZE
 
 
-def _demanded_by_parts(node: Node) -> Iterator[tuple[Value, Domain]]:
+def _demanded_by_parts(
+    node: Node, graph: Graph, operands: list[Value]
+) -> Iterator[tuple[Value, Domain]]:
     """What the ops of its decomposition ask of its inputs."""
-    graph, operands = decomposed(node)
     found: dict[Value, Domain] = {}
     _trace(graph, found)
     for outer, inner in zip(operands, graph.inputs, strict=True):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, count, islice
 from typing import NamedTuple
 
+from graphferry import ops
 from graphferry.graph import Program
 from graphferry.graph.dtypes import is_float
 from graphferry.graph.types import tensor_type
@@ -95,7 +96,7 @@ class _FurtherSets:
         if not any(map(self._is_float, search.types)):
             yield from self._edges(1)
         # Other values could make a loop endless, which only a run tells.
-        has_loop = any(node.op.name == "while" for node in search.program.graph.walk())
+        has_loop = any(node.op is ops.while_op for node in search.program.graph.walk())
         for name, style in (("0-255", Style.PIXELS), ("tiny", Style.TINY)):
             floats = [n for n in self._following(guess, style) if self._is_float(n)]
             if has_loop or not floats:

@@ -11,42 +11,42 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, TensorType, Value
+from graphferry.graph import Graph, Node, Op, TensorType, Value
 from graphferry.graph.dtypes import Array, DType, is_float, is_integer
 from graphferry.graph.interpreter import Runner, compute, run_node
 
 Inverse = Callable[..., Any]
-_INVERSES: dict[str, dict[int, Inverse]] = {
+_INVERSES: dict[Op, dict[int, Inverse]] = {
     **{
-        name: {0: lambda y, *_, **__: y}
-        for name in (
-            *("cast", "abs", "relu", "clipbyvalue"),
-            *("rint", "floor", "ceil", "string_lower", "string_upper", "string_strip"),
+        op: {0: lambda y, *_, **__: y}
+        for op in (
+            *(ops.cast, ops.abs, ops.relu, ops.clip),
+            *(ops.rint, ops.floor, ops.ceil, ops.string_lower, ops.string_upper, ops.string_strip),
         )
     },
-    **{name: dict.fromkeys((0, 1), lambda y, _: y) for name in ("maximum", "minimum")},
-    "add": dict.fromkeys((0, 1), lambda y, c: y - c),
-    "subtract": {0: lambda y, c: y + c, 1: lambda y, c: c - y},
-    "multiply": dict.fromkeys((0, 1), lambda y, c: y / c),
-    "divide": {0: lambda y, c: y * c, 1: lambda y, c: c / y},
-    "pow": {0: lambda y, c: y ** (1 / c)},
-    "neg": {0: np.negative},
-    "reciprocal": {0: np.reciprocal},
-    "log": {0: np.exp},
-    "log1p": {0: np.expm1},
-    "exp": {0: np.log},
-    "sqrt": {0: np.square},
-    "square": {0: np.sqrt},
-    "tanh": {0: np.arctanh},
-    "sigmoid": {0: lambda y: np.log(y / (1 - y))},
-    "batchnorm": {
+    **{op: dict.fromkeys((0, 1), lambda y, _: y) for op in (ops.maximum, ops.minimum)},
+    ops.add: dict.fromkeys((0, 1), lambda y, c: y - c),
+    ops.subtract: {0: lambda y, c: y + c, 1: lambda y, c: c - y},
+    ops.multiply: dict.fromkeys((0, 1), lambda y, c: y / c),
+    ops.divide: {0: lambda y, c: y * c, 1: lambda y, c: c / y},
+    ops.pow: {0: lambda y, c: y ** (1 / c)},
+    ops.neg: {0: np.negative},
+    ops.reciprocal: {0: np.reciprocal},
+    ops.log: {0: np.exp},
+    ops.log1p: {0: np.expm1},
+    ops.exp: {0: np.log},
+    ops.sqrt: {0: np.square},
+    ops.square: {0: np.sqrt},
+    ops.tanh: {0: np.arctanh},
+    ops.sigmoid: {0: lambda y: np.log(y / (1 - y))},
+    ops.batch_norm: {
         0: lambda y, mean, variance, scale, offset, epsilon: (
             (y - offset) / scale * np.sqrt(variance + epsilon) + mean
         )
     },
 }
 """By op and input position: that input, given the result, the other inputs and the attributes."""
-_RESCALING = {"add", "subtract", "multiply", "divide", "batchnorm"}
+_RESCALING = {ops.add, ops.subtract, ops.multiply, ops.divide, ops.batch_norm}
 
 
 class Target(NamedTuple):
@@ -77,13 +77,11 @@ class Inversion:
         self.rescaled: set[Value] = set()
         """The reachable values that were scaled or shifted on the way."""
         for node in graph.nodes:
-            if node.op.name != "shape_of" and (node.is_random or self.varying & {*node.inputs}):
+            if node.op is not ops.shape_of and (node.is_random or self.varying & {*node.inputs}):
                 self.varying.update(node.outputs)
             if positions := self._steerable(node):
                 self.reachable.add(node.outputs[0])
-                if node.op.name in _RESCALING or self.rescaled & {
-                    node.inputs[p] for p in positions
-                }:
+                if node.op in _RESCALING or self.rescaled & {node.inputs[p] for p in positions}:
                     self.rescaled.add(node.outputs[0])
 
     def _steerable(self, node: Node) -> list[int]:
@@ -92,7 +90,7 @@ class Inversion:
             return []
         positions = _moved(node)
         if not positions and sum(value in self.varying for value in node.inputs) == 1:
-            positions = list(_INVERSES.get(node.op.name, ()))
+            positions = list(_INVERSES.get(node.op, ()))
         return [p for p in positions if node.inputs[p] in self.reachable]
 
     def computed(self, given: Mapping[Value, Any], wanted: Sequence[Value]) -> dict[Value, Any]:
@@ -160,18 +158,16 @@ def _inverted(
         return
     if not all(is_float(d) or is_integer(d) for d in (x.dtype, wanted.dtype)):
         return
-    if node.op.name == "cast" and is_integer(x.dtype) and is_integer(wanted.dtype):
+    if node.op is ops.cast and is_integer(x.dtype) and is_integer(wanted.dtype):
         values = wanted.astype(x.dtype)  # not through floats, which would round a 64-bit key
         yield position, Target(values, target.mask & (values == wanted))
         return
     others = [each.astype(float) for p, each in enumerate(operands) if p != position]
-    exact = np.asarray(
-        _INVERSES[node.op.name][position](wanted.astype(float), *others, **node.attrs)
-    )
+    exact = np.asarray(_INVERSES[node.op][position](wanted.astype(float), *others, **node.attrs))
     values = _rounded(exact, x.dtype)
     mask = target.mask & (np.isfinite(values) if is_float(x.dtype) else abs(values - exact) < 2)
     mask |= target.mask & np.isnan(wanted) & is_float(x.dtype)
-    if node.op.name in _RESCALING and x.dtype.kind == "f":
+    if node.op in _RESCALING and x.dtype.kind == "f":
         # Rounding may have cost the inverse one step, and a neighbour then hits the value exactly.
         for end in (-np.inf, np.inf):
             neighbours = np.asarray(np.nextafter(values, x.dtype.type(end)))

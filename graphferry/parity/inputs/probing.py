@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
-from graphferry.graph import Graph, Node, Value
+from graphferry.graph import Graph, Node, Op, Value
 from graphferry.graph.dtypes import is_float, is_integer
 from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.randomness import seeded
@@ -21,9 +22,9 @@ STEP_COST = 2_000
 """What running a node costs, in elements computed."""
 _PRODUCTS_PER_ELEMENT = 256
 """The multiplications in a matrix product that cost as much as one element of another op."""
-_MOST_REQUESTED = {"resize": 2**24, "tile": 2**24, "broadcast_to": 2**28}
+_MOST_REQUESTED = {ops.resize: 2**24, ops.tile: 2**24, ops.broadcast_to: 2**28}
 """For ops that are told their size, the most that their second operand may multiply to."""
-_WINDOWED = {"conv", "max_pool", "max_pool_argmax", "avg_pool"}
+_WINDOWED = {ops.conv, ops.max_pool, ops.max_pool_argmax, ops.avg_pool}
 
 
 class OverBudget(GraphFerryError):
@@ -107,7 +108,7 @@ class Probe:
     def _run(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         outcome, self._operands = self._outcome, operands
         outcome.steps += 1
-        most = _MOST_REQUESTED.get(node.op.name)
+        most = _MOST_REQUESTED.get(node.op)
         if (
             outcome.steps > self._most_steps
             or outcome.elements > self.most_elements
@@ -117,7 +118,7 @@ class Probe:
             raise OverBudget("the model takes too long on these inputs")
         results = run_node(node, operands, self._run)
         elements = sum(getattr(result, "size", 0) for result in results)
-        elements += _products(node.op.name, operands, results) // _PRODUCTS_PER_ELEMENT
+        elements += _products(node.op, operands, results) // _PRODUCTS_PER_ELEMENT
         self.effort += STEP_COST + elements
         if not all(value.is_constant for value in node.inputs):
             outcome.elements += elements
@@ -126,19 +127,19 @@ class Probe:
         return results
 
     def _inspect(self, node: Node, operands: Sequence[Any], result: Any) -> None:
-        outcome, name = self._outcome, node.op.name
+        outcome, op = self._outcome, node.op
         if not result.size:
             # Integer slices are mostly shape arithmetic, where an empty one is meant.
-            is_data = is_float(result.dtype) or result.ndim > 1 or name == "range"
-            if is_data and name != "nonzero" and all(getattr(x, "size", 0) for x in operands):
+            is_data = is_float(result.dtype) or result.ndim > 1 or op is ops.arange
+            if is_data and op is not ops.nonzero and all(getattr(x, "size", 0) for x in operands):
                 outcome.empty[node] = _too_short(operands, result)
-        elif name in _WINDOWED:
+        elif op in _WINDOWED:
             before, after = operands[0].shape[1:-1], result.shape[1:-1]
             if math.prod(after) == 1 < math.prod(before):
                 outcome.collapsed[node] = before
-        if name == "non_max_suppression" and np.unique(operands[1]).size < operands[1].size:
+        if op is ops.non_max_suppression and np.unique(operands[1]).size < operands[1].size:
             outcome.has_tied_scores = True
-        if _is_undefined(name, operands[0], result):
+        if _is_undefined(op, operands[0], result):
             outcome.undefined.add(node)
 
 
@@ -149,14 +150,14 @@ def _too_short(operands: Sequence[Any], result: Any) -> list[Any]:
     return [x.tolist() if x.size == 1 else x.shape for x in operands]
 
 
-def _products(op_name: str, operands: Sequence[Any], results: Sequence[Any]) -> int:
-    if op_name == "matmul":
+def _products(op: Op, operands: Sequence[Any], results: Sequence[Any]) -> int:
+    if op is ops.matmul:
         return int(results[0].size * operands[0].shape[-1])
-    return results[0].size * math.prod(operands[1].shape[:-1]) if op_name == "conv" else 0
+    return results[0].size * math.prod(operands[1].shape[:-1]) if op is ops.conv else 0
 
 
-def _is_undefined(op_name: str, operand: Any, result: Any) -> bool:
-    if op_name == "cast" and is_integer(result.dtype) and is_float(operand.dtype):
+def _is_undefined(op: Op, operand: Any, result: Any) -> bool:
+    if op is ops.cast and is_integer(result.dtype) and is_float(operand.dtype):
         return bool((np.trunc(operand.astype(float)) != result).any())
     return is_float(result.dtype) and not np.isfinite(result).all()
 

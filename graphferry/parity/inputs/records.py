@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphferry.graph import Graph, Node, Value
+from graphferry import ops
+from graphferry.graph import Graph, Node, Op, Value
 from graphferry.graph.dtypes import STRING, Array, dtype_name
 from graphferry.ops.examples import example_class
 
@@ -29,10 +30,10 @@ def features_of(parser: Node, graph: Graph) -> Iterator[Feature]:
         for value in node.inputs[:1]:
             readers.setdefault(value, []).append(node)
 
-    def operand(value: Value, *path: str) -> Array | None:
+    def operand(value: Value, *path: Op) -> Array | None:
         """The constant that the last op of `path` takes, if those ops are applied in turn."""
         for node in readers.get(value, ()):
-            if node.op.name == path[0]:
+            if node.op is path[0]:
                 found = operand(node.outputs[0], *path[1:]) if path[1:] else node.inputs[1].known
                 if found is not None:
                     return found
@@ -40,11 +41,11 @@ def features_of(parser: Node, graph: Graph) -> Iterator[Feature]:
 
     results = parser.attrs["keys"], parser.outputs[::2], parser.outputs[1::2]
     for key, values, counts in zip(*results, strict=True):
-        size, stride = operand(counts, "equals"), operand(counts, "maximum", "floormod")
+        size, stride = operand(counts, ops.equal), operand(counts, ops.maximum, ops.floor_mod)
         if size is None:
             yield Feature(key, values, 1 if stride is None else int(stride), False, False)
         else:
-            has_default = operand(counts, "greater_equal", "boolean_or")
+            has_default = operand(counts, ops.greater_equal, ops.boolean_or)
             yield Feature(key, values, int(size), True, not has_default)
 
 

@@ -20,6 +20,7 @@ from graphferry.parity.inputs.inversion import Inversion, Target
 from graphferry.parity.inputs.records import with_features
 from graphferry.parity.inputs.sampling import beside, offset_noise
 from graphferry.parity.inputs.trees import Forest
+from graphferry.passes.rounding import PRODUCTS
 
 Random = np.random.Generator
 _CLIPPING = {ops.maximum, ops.minimum, ops.clip, ops.fake_quantize}
@@ -56,7 +57,7 @@ class Thresholds:
     def __init__(self, program: Program, domains: Mapping[Value, Domain]) -> None:
         self._program, self._domains = program, domains
         graph = program.graph
-        self._parsers = [node for node in graph.nodes if node.op.name == "parse_example"]
+        self._parsers = [node for node in graph.nodes if node.op is ops.parse_example]
         fed = [
             value for name, value in program.input_values.items() if name not in program.defaults
         ]
@@ -80,7 +81,7 @@ class Thresholds:
         return isinstance(value.type, TensorType) and not is_tied
 
     def _sites_of(self, node: Node) -> Iterator[tuple[Aim, _Site]]:
-        name, inversion = node.op.name, self._inversion
+        op, inversion = node.op, self._inversion
         varying = [value for value in node.inputs if value in inversion.varying]
         if (forest := Forest.of(node)) and forest.x in inversion.reachable:
             self.has_trees = True
@@ -88,7 +89,7 @@ class Thresholds:
             yield Aim.NEAR, _Site(forest.x, partial(forest.target, exactly=False))
             yield Aim.AT, _Site(forest.x, partial(forest.target, exactly=True))
             yield Aim.MISSING, _Site(forest.x, _missing)
-        elif name == "select" and (test := node.inputs[0].node) and test.op.name == "isnan":
+        elif op is ops.select and (test := node.inputs[0].node) and test.op is ops.is_nan:
             # An imputer: `select(isnan(x), constant, x)`.
             tested = test.inputs[0]
             if tested in inversion.reachable and varying[1:] == [tested] == [node.inputs[2]]:
@@ -98,7 +99,7 @@ class Thresholds:
         fixed = [value for value in node.inputs if value is not x]
         is_index = self._domains.get(x, Domain()).high < np.inf  # compared only to be checked
         is_number = is_float(x.dtype) or (is_integer(x.dtype) and not is_index)
-        if name == "searchsorted" and x is node.inputs[1] and fixed[0].rank == 1:
+        if op is ops.searchsorted and x is node.inputs[1] and fixed[0].rank == 1:
             if is_float(x.dtype):
                 yield from self._around(x, fixed, is_list=True)
             else:
@@ -110,10 +111,10 @@ class Thresholds:
             yield from self._around(x, fixed, is_list=False)
         elif node.op in COMPARISONS and x.dtype == STRING:
             yield Aim.NEAR, _Site(x, partial(_keys, share=0.4), fixed)
-        elif name in ("relu6", "thresholded_relu"):
-            bounds = [0, 6] if name == "relu6" else [*node.attrs.values()]
+        elif op in (ops.relu6, ops.thresholded_relu):
+            bounds = [0, 6] if op is ops.relu6 else [*node.attrs.values()]
             yield from self._around(x, [constant(bounds, x.dtype)], is_list=True)
-        elif name in ("matmul", "conv", "einsum") and x in inversion.rescaled and is_float(x.dtype):
+        elif op in (*PRODUCTS, ops.einsum) and x in inversion.rescaled and is_float(x.dtype):
             yield Aim.NORMALISED, _Site(x, _normalised)
 
     def _around(self, x: Value, bounds: list[Value], is_list: bool) -> Iterator[tuple[Aim, _Site]]:

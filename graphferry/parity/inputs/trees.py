@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.graph import Node, Value
 from graphferry.graph.dtypes import Array
 from graphferry.parity.inputs.inversion import Target
@@ -24,11 +25,11 @@ class Forest:
 
     @classmethod
     def of(cls, node: Node) -> Forest | None:
-        if node.op.name != "while" or len(node.inputs) != 2:
+        if node.op is not ops.while_op or len(node.inputs) != 2:
             return None
         body = node.attrs["body"]
-        tables = [n.inputs[0].known for n in body.nodes if n.op.name == "gather"]
-        reads_features = any(n.op.name == "gather_elements" for n in body.nodes)
+        tables = [n.inputs[0].known for n in body.nodes if n.op is ops.gather]
+        reads_features = any(n.op is ops.gather_elements for n in body.nodes)
         if not reads_features or len(tables) != 3 or any(table is None for table in tables):
             return None
         features, thresholds, children = tables
