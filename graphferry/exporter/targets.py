@@ -148,7 +148,9 @@ class Translation:
     def _rule(
         self, only: Collection[Op] | None, node: Node, inputs: list[Value]
     ) -> Sequence[Value] | None:
-        is_control_flow = bool(node.subgraphs) and node.op not in self.table.rules
+        is_control_flow = node.subgraphs and not (
+            node.op in self.table.rules or node.op.decomposition
+        )
         stays = is_control_flow or node.op in (NATIVE, NATIVE_EFFECT)
         if stays or (only is not None and node.op not in only):
             return None

@@ -32,6 +32,11 @@ class Region(NamedTuple):
         return self.graph.inputs[self.carried]
 
     @property
+    def sliced(self) -> slice:
+        """The inputs of `graph` that get another row of the node's input in each step."""
+        return slice(self.carried.stop, self.first_capture)
+
+    @property
     def captured(self) -> Sequence[Value]:
         return self.graph.inputs[self.first_capture :]
 

@@ -40,6 +40,7 @@ from graphferry.ops.random import *
 from graphferry.ops.recurrent import *
 from graphferry.ops.reductions import *
 from graphferry.ops.resampling import *
+from graphferry.ops.scans import *
 from graphferry.ops.segments import *
 from graphferry.ops.sequence_gradients import dense_gradient as dense_gradient
 from graphferry.ops.sequence_gradients import gradient_type as gradient_type

@@ -50,47 +50,61 @@ def cond(
     )
 
 
+class LoopBody:
+    """`body(*own, *state)`, traced into a graph whose types hold in every step.
+
+    `own` are the types of the inputs that the loop itself supplies. `body` gives the new state and,
+    if it `stacks`, more. A variable that it leaves unchanged is captured, and so stays known.
+    """
+
+    def __init__(
+        self,
+        body: Callable[..., Sequence[Any]],
+        initial: Sequence[Any],
+        own: Sequence[Type] = (),
+        stacks: bool = False,
+    ) -> None:
+        self._state = state = _values(initial)
+        self._carried = {position: value.type for position, value in enumerate(state)}
+
+        def step(*values: Value) -> list[Value]:
+            results = _values(body(*values[: len(own)], *self.merged(values[len(own) :])))
+            if len(results) < len(state) or (len(results) > len(state) and not stacks):
+                raise GraphFerryError(
+                    f"a loop body takes {len(state)} values, but gives {len(results)}"
+                )
+            return [*(results[position] for position in self._carried), *results[len(state) :]]
+
+        # A shape that the body changes is not known inside it: loosen the types until they hold.
+        while True:
+            carried = self._carried
+            self.graph, self.captures = subgraph(step, [*own, *carried.values()])
+            steps = zip(carried, self.graph.inputs[len(own) :], self.graph.outputs, strict=False)
+            changed = {p: join_types(x.type, y.type) for p, x, y in steps if y is not x}
+            loosened = {p: changed.get(p, type) for p, type in carried.items()}
+            if changed == carried:
+                break
+            # A variable may only seem unchanged while the shapes are still too exact.
+            self._carried = changed if loosened == carried else loosened
+        self.initial, self.types = [state[p] for p in carried], list(carried.values())
+
+    def merged(self, values: Sequence[Value]) -> tuple[Value, ...]:
+        """The whole state, given `values` for the variables that the graph carries."""
+        given = dict(zip(self._carried, values, strict=True))
+        return tuple(given.get(position, value) for position, value in enumerate(self._state))
+
+
 def while_loop(
     condition: Callable[..., Value], body: Callable[..., Sequence[Any]], initial: Sequence[Any]
 ) -> tuple[Value, ...]:
     """Replace `state` by `body(*state)` while `condition(*state)` holds; return the last state."""
-    state = _values(initial)
-    # The type of each variable that the body changes. The others are captured, and so stay known.
-    carried = {position: value.type for position, value in enumerate(state)}
-
-    def merged(values: Sequence[Value]) -> tuple[Value, ...]:
-        given = dict(zip(carried, values, strict=True))
-        return tuple(given.get(position, value) for position, value in enumerate(state))
-
-    def step(*values: Value) -> list[Value]:
-        results = _values(body(*merged(values)))
-        if len(results) != len(state):
-            raise GraphFerryError(
-                f"a loop body takes {len(state)} values, but gives {len(results)}"
-            )
-        return [results[position] for position in carried]
-
-    # A shape that the body changes is not known inside it: loosen the types until they hold.
-    while True:
-        graph, captures = subgraph(step, list(carried.values()))
-        changed = {
-            position: join_types(before.type, after.type)
-            for position, before, after in zip(carried, graph.inputs, graph.outputs, strict=False)
-            if after is not before
-        }
-        loosened = {p: changed.get(p, type) for p, type in carried.items()}
-        if changed == carried:
-            break
-        # A variable may only seem unchanged while the shapes are still too exact.
-        carried = changed if loosened == carried else loosened
-    test, tested = subgraph(
-        lambda *values: _values([condition(*merged(values))]), list(carried.values())
-    )
+    loop = LoopBody(body, initial)
+    test, tested = subgraph(lambda *state: _values([condition(*loop.merged(state))]), loop.types)
     if test.outputs[0].is_constant and test.outputs[0].known.all():
         # Not raised here, since the loop may be in a branch that never runs.
         check(as_value(False), message=NEVER_ENDS)
-    first = [state[position] for position in carried]
-    return merged(while_op(*first, *tested, *captures, condition=test, body=graph))
+    inputs = (*loop.initial, *tested, *loop.captures)
+    return loop.merged(while_op(*inputs, condition=test, body=loop.graph))
 
 
 def _values(items: Sequence[Any]) -> tuple[Value, ...]:
@@ -124,7 +138,7 @@ def _if_rebuild(
     return cond(predicate, then, partial(inline, else_branch, captures[split:]))
 
 
-def _traced_samples(function: Callable[..., Sequence[Value]], *calls: Sequence[Any]) -> list[Any]:
+def traced_samples(function: Callable[..., Sequence[Value]], *calls: Sequence[Any]) -> list[Any]:
     """Samples of the control-flow node that `function` ends with."""
     samples = []
     for arrays in calls:
@@ -141,7 +155,7 @@ def _traced_samples(function: Callable[..., Sequence[Value]], *calls: Sequence[A
     types=_if_types,
     rebuild=_if_rebuild,
     regions=_if_regions,
-    samples=lambda: _traced_samples(
+    samples=lambda: traced_samples(
         lambda p, a, b: cond(p, lambda: [a * b], lambda: [ops.sin(a)]),
         (np.array(True), floats(3), floats(3, seed=1)),
         (np.array(False), floats(3), floats(3, seed=1)),
@@ -189,7 +203,7 @@ def _while_rebuild(
     types=_while_types,
     rebuild=_while_rebuild,
     regions=while_regions,
-    samples=lambda: _traced_samples(
+    samples=lambda: traced_samples(
         lambda x, w: while_loop(lambda i, y: i < 3, lambda i, y: [i + 1, ops.tanh(y * w)], [0, x]),
         (floats(3), floats(3, seed=1)),
     ),
@@ -197,7 +211,8 @@ def _while_rebuild(
 def while_op(*inputs: Any, condition: Runner, body: Runner) -> Any:
     """Each subgraph takes the state and then its own captures."""
     state, tested, used = _loop_inputs(inputs, condition.graph, body.graph)
-    with LoopGuard(lambda: (*state, *tested, *used), condition.graph, body.graph) as guard:
+    regions = while_regions(condition.graph, body.graph)
+    with LoopGuard(lambda: (*state, *tested, *used), regions) as guard:
         while condition(*state, *tested)[0].item():
             guard.step()
             state = body(*state, *used)

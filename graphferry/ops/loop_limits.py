@@ -17,6 +17,7 @@ from graphferry.errors import at_node, suppress_refusal
 from graphferry.graph import Graph, Node, Value
 from graphferry.graph.dtypes import BOOL, Array, is_integer
 from graphferry.graph.interpreter import run_node
+from graphferry.graph.regions import Region
 from graphferry.graph.types import TensorType, static_size
 from graphferry.limits import LimitExceeded, check_limit, current_limits
 
@@ -36,23 +37,21 @@ def check_trip_counts(graph: Graph) -> None:
     A loop inside a conditional may never run, so it is left to `LoopGuard`.
     """
     for node in graph.nodes:
-        if node.op is ops.while_op:
+        if _is_loop(node):
             try:
-                _check(fewest_iterations([x.known for x in node.inputs], **node.attrs))
+                _check(fewest_iterations([x.known for x in node.inputs], node.regions))
             except LimitExceeded as error:
                 raise at_node(*node.origin, error) from None
 
 
 class LoopGuard:
-    """A context manager around one run of a loop. Call `step` before each iteration.
+    """A context manager around one run of a loop. Call `step` before each iteration, or `count_all`.
 
-    `read_inputs` gives the inputs of the `while` node, with the current state for the initial one.
+    `read_inputs` gives the inputs of the loop's node, with the current state for the initial one.
     """
 
-    def __init__(
-        self, read_inputs: Callable[[], Sequence[Any]], condition: Graph, body: Graph
-    ) -> None:
-        self._read_inputs, self._condition, self._body = read_inputs, condition, body
+    def __init__(self, read_inputs: Callable[[], Sequence[Any]], regions: Sequence[Region]) -> None:
+        self._read_inputs, self._regions = read_inputs, regions
         self._outermost = _OUTERMOST.get() or self
         self._total = self._steps = 0
         self._checkpoint = _FIRST_CYCLE_CHECK
@@ -66,35 +65,34 @@ class LoopGuard:
         _OUTERMOST.reset(self._token)
         del self._outermost  # it may be a reference cycle, which would hold the loop's tensors
 
-    @property
-    def is_outermost(self) -> bool:
-        return self._outermost is self
+    def count_all(self, iterations: int) -> None:
+        """Account for all the `iterations` of a scan, before the first."""
+        if self._outermost is self:
+            self._look_ahead()
+        self._count(iterations)
 
-    def look_ahead(self) -> None:
+    def _look_ahead(self) -> None:
         """Refuse now if the iterations that are certain to come would pass the limit."""
-        ahead = fewest_iterations(self._read_inputs(), self._condition, self._body)
-        _check(self._outermost._total + ahead)
+        _check(self._outermost._total + fewest_iterations(self._read_inputs(), self._regions))
 
-    def count(self, iterations: int) -> None:
-        """Account for `iterations` that are about to run, in place of a `step` for each."""
+    def _count(self, iterations: int) -> None:
         self._outermost._total += iterations
         if self._outermost._total > current_limits().loop_iterations:
             _check(self._outermost._total)
 
     def step(self) -> None:
         # An inner loop starts often, and looks ahead only once it has proved to be long.
-        if self._steps == (0 if self.is_outermost else _FIRST_CYCLE_CHECK):
-            self.look_ahead()
+        if self._steps == (0 if self._outermost is self else _FIRST_CYCLE_CHECK):
+            self._look_ahead()
         if self._steps >= self._checkpoint:
             self._look_for_cycle()
         self._steps += 1
-        self.count(1)
+        self._count(1)
 
     def _look_for_cycle(self) -> None:
         """A loop whose deciding state repeats, as at NaN or infinity, will never leave by it."""
-        inputs = self._read_inputs()
-        form = _LoopForm(inputs, self._condition, self._body)
-        counts = {term: form.steps_while_true(term) for term in conjuncts(form.test)}
+        form = _LoopForm(self._read_inputs(), self._regions)
+        counts = {term: form.steps_while_true(term) for term in form.terms}
         state = form.deciding_state([term for term, count in counts.items() if count is None])
         if self._steps == self._checkpoint:
             self._snapshot = state
@@ -114,21 +112,23 @@ def _check(iterations: float) -> None:
     check_limit("loop_iterations", int(iterations), "the number of iterations")
 
 
-def fewest_iterations(inputs: Sequence[Any], condition: Graph, body: Graph) -> float:
-    """A lower bound on the iterations of a `while` node and of the loops in its body.
+def _is_loop(node: Node) -> bool:
+    return node.op is ops.while_op or node.op is ops.scan_op
+
+
+def fewest_iterations(inputs: Sequence[Any], regions: Sequence[Region]) -> float:
+    """A lower bound on the iterations of a loop and of the loops in its body.
 
     `inputs` are the contents of the node's inputs, with `None` for those that are not known.
     """
-    form = _LoopForm(inputs, condition, body)
-    steps = math.inf
-    for term in conjuncts(form.test):
-        if not (count := form.steps_while_true(term)):
-            return 0
-        steps = min(steps, count)
+    form = _LoopForm(inputs, regions)
+    counts = map(form.steps_while_true, form.terms) if form.terms else [_number(inputs[0])]
+    if (steps := min(count or 0 for count in counts)) <= 0:
+        return 0
     inner = sum(
-        fewest_iterations([form.invariant(x) for x in node.inputs], **node.attrs)
-        for node in body.nodes
-        if node.op is ops.while_op
+        fewest_iterations([form.invariant(x) for x in node.inputs], node.regions)
+        for node in regions[-1].graph.nodes
+        if _is_loop(node)
     )
     return steps * (1 + inner)
 
@@ -149,9 +149,10 @@ def conjuncts(condition: Value) -> list[Value]:
 class _LoopForm:
     """What a loop's subgraphs tell about its future, given what is known of its inputs."""
 
-    def __init__(self, inputs: Sequence[Any], condition: Graph, body: Graph) -> None:
-        self.test, self._body = condition.outputs[0], body
-        regions = ops.while_regions(condition, body)
+    def __init__(self, inputs: Sequence[Any], regions: Sequence[Region]) -> None:
+        self.terms = [x for r in regions if r.is_condition for x in conjuncts(r.graph.outputs[0])]
+        """What must hold for it to go on. A scan has none: its first input is its count."""
+        self._body = regions[-1].graph
         self._state = regions[0].initial(inputs)
         self._positions = {x: p for region in regions for p, x in enumerate(region.state)}
         self._invariants = {

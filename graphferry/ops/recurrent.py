@@ -145,7 +145,7 @@ def _layer(
 
     final, (ys,) = ops.scan(advance, initial, xs, reverse)
     # With no steps, the loop has not seen the shape of an output.
-    ys = ops.reshape(ys, ops.concat([steps], ops.shape_of(initial[0])))
+    ys = ops.reshape(ys, ops.concat([steps], ops.shape_of(final[0])))
     return ops.select(xs[1], ys, 0) if len(xs) > 1 else ys, *final
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
-from graphferry.graph import NoGradient, SequenceType, Shape, TensorType, Value, primitive, subgraph
+from graphferry.graph import NoGradient, SequenceType, Shape, TensorType, Value, primitive
 from graphferry.graph.dtypes import INT64, Array, DType, Integers, zeros
 from graphferry.graph.op import as_value
 from graphferry.graph.traits import EXACT, Within
@@ -286,34 +286,3 @@ def sequence_split(x: Value, lengths: Value, axis: int = 0) -> Value:
         lambda i: ops.slice_axis(x, axis, stops[i] - lengths[i], stops[i]),
         x.dtype,
     )
-
-
-Step = Callable[[list[Value], list[Value]], tuple[Sequence[Value], Sequence[Value]]]
-
-
-def scan(
-    step: Step, initial: Sequence[Value], xs: Sequence[Value], reverse: bool = False
-) -> tuple[list[Value], list[Value]]:
-    """Apply `state, y = step(state, x)` along the first axis of `xs`; give the state and all `y`."""
-    count, split = ops.size_of(xs[0], 0), len(initial)
-
-    def advance(i: Value, state: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
-        return step(list(state), [ops.gather(x, i) for x in xs])
-
-    def body(i: Value, *carried: Value) -> list[Value]:
-        at = count - 1 - i if reverse else i
-        state, ys = advance(at, carried[:split])
-        return [
-            *state,
-            *(sequence_set(items, at, y) for items, y in zip(carried[split:], ys, strict=True)),
-        ]
-
-    trial, _ = subgraph(lambda i: advance(i, initial)[1], [TensorType(INT64, ())])
-    blanks = [sequence_resize(sequence_empty(dtype=y.dtype), count) for y in trial.outputs]
-    final = repeat(count, body, [*initial, *blanks])
-    return list(final[:split]), [_stacked(items, count) for items in final[split:]]
-
-
-def _stacked(items: Value, count: Value) -> Value:
-    y = sequence_stack(items, -1)
-    return y if y.shape is None else ops.ensure_shape(y, (*(count.entries() or ()), *y.shape[1:]))

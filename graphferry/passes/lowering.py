@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from graphferry.graph import Graph, Op, Type, rewrite
 from graphferry.passes.affine import fold_affine
 from graphferry.passes.pruning import prune_control_flow
-from graphferry.passes.raising import raise_ops
+from graphferry.passes.raising import raise_loops, raise_ops
 from graphferry.passes.sharing import share_duplicates
 from graphferry.passes.transposes import sink_transposes
 
@@ -40,4 +40,4 @@ def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = Tr
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
     graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
     graph = lower(graph, keep, decompresses=decompresses)
-    return fold_affine(share_duplicates(graph))
+    return fold_affine(raise_loops(share_duplicates(graph), keep))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
-from graphferry.graph import Graph, Node, Value, rewrite
+from graphferry.graph import Graph, Node, Value, constant, rewrite
 from graphferry.graph.regions import flows
 from graphferry.graph.rewrite import remake
 
@@ -43,6 +43,10 @@ def _pruned(live: set[Value], node: Node, inputs: list[Value]) -> Sequence[Value
         outputs = [y if x is None or x in live else x for x, y in (rows[p] for p in kept)]
         name = next(name for name, attr in attrs.items() if attr is region.graph)
         attrs[name] = replace(region.graph, outputs=tuple(outputs))
+        # A dead tensor cannot be sliced, since it is not in the new graph.
+        for position in region.operands[region.sliced]:
+            if node.inputs[position] not in live:
+                inputs[position] = constant([0])
     results = remake(replace(node, attrs=attrs), inputs, partial(_pruned, live))
     new = dict(zip(kept, results, strict=True))
     return [new.get(position, y) for position, y in enumerate(node.outputs)]
@@ -62,9 +66,8 @@ def _mark_regions(node: Node, live: set[Value]) -> None:
     regions, edges = node.regions, list(flows(node))
     # A variable that the condition reads has to be carried by the body.
     edges += zip(regions[-1].state, regions[0].state, strict=True)
-    # What decides which region runs, and how often, is always needed.
-    passed = {position for region in regions for position in region.operands}
-    live.update(x for position, x in enumerate(node.inputs) if position not in passed)
+    if not any(region.is_condition for region in regions):
+        live.add(node.inputs[0])  # a predicate or a trip count
     while True:
         for region in regions:
             _mark(region.graph, region.graph.outputs if region.is_condition else (), live)

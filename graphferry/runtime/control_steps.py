@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from functools import partial
 from itertools import compress
@@ -10,9 +10,7 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, TensorType, Value
-from graphferry.graph.dtypes import INT32, INT64
 from graphferry.ops.loop_limits import LoopGuard
-from graphferry.passes.counting import counter_bounds, counters
 from graphferry.runtime.plan import Place, Planner, emits
 from graphferry.runtime.steps import Steps
 from graphferry.runtime.tensor_steps import NATIVE_FLOATS
@@ -28,11 +26,23 @@ def _hand_over(planner: Planner, value: Value, source: Place, target: Place, is_
         planner.step(lambda: target.store(copy(source.data)))
 
 
-def _ending_in(planner: Planner, graph: Graph, inputs: list[Place], targets: list[Place]) -> Steps:
-    """The steps of `graph`, followed by those that move its outputs to `targets`."""
+def _ending_in(
+    planner: Planner,
+    graph: Graph,
+    inputs: list[Place],
+    targets: list[Place],
+    readers: Sequence[Callable[[Place], None]] = (),
+) -> Steps:
+    """The steps of `graph`, followed by those that move its first outputs to `targets`.
+
+    Before that, each of `readers` is called on one of the other outputs.
+    """
     steps, outputs = planner.plan(graph, inputs)
     outer, planner.steps = planner.steps, steps
-    for position, (value, source) in enumerate(zip(graph.outputs, outputs, strict=True)):
+    for read in reversed(readers):
+        planner.step(read, source := outputs.pop())
+        planner.release(source)
+    for position, (value, source) in enumerate(zip(graph.outputs, outputs, strict=False)):
         # What is, or is a view of, an earlier target would be overwritten before it is read.
         is_hit = any(
             source is t or (t.block and source.block is t.block) for t in targets[:position]
@@ -65,31 +75,32 @@ def conditional(planner: Planner, node: Node) -> None:
     planner.step(lambda: then() if predicate.data.item() else otherwise())
 
 
-@emits(ops.while_op, any_types=True)
-def loop(planner: Planner, node: Node) -> None:
-    condition, body = node.attrs["condition"], node.attrs["body"]
-    inputs = [planner.hold(value) for value in node.inputs]
-    tested, used = (region.captures(inputs) for region in node.regions)
-    state = [planner.result(value) for value in node.outputs]
-    for value, source, target in zip(node.inputs, inputs, state, strict=False):
+def _enter_loop(planner: Planner, node: Node, inputs: list[Place]) -> list[Place]:
+    """The places of a loop's state, which start from `inputs` and end as its first outputs."""
+    body = node.regions[-1]
+    finals = node.outputs[: len(body.state)]
+    state = [planner.result(value) for value in finals]
+    for value, source, target in zip(
+        body.initial(node.inputs), body.initial(inputs), state, strict=True
+    ):
         is_own = planner.may_consume(value) and node.inputs.count(value) == 1
         _hand_over(planner, value, source, target, is_own)
-    planner.owned.update(body.inputs[: len(state)])
-    planner.owned.update(y for y in node.outputs if not isinstance(y.type, TensorType))
-    current = [*state, *tested, *used]
-    guarded = partial(LoopGuard, lambda: [place.data for place in current], condition, body)
-    bounds = counter_bounds(condition, body)
-    if bounds is not None and not any(inner.has_effect for inner in condition.nodes):
-        places = dict(zip(condition.inputs, [*state, *tested], strict=True))
-        limits = [(places[c], places.get(bound) or planner.place(bound)) for c, bound in bounds]
-        _counted_loop(planner, body, state, used, limits, guarded)
-        return
-    test, (verdict,) = planner.plan(condition, [*state, *tested])
-    advance = _ending_in(planner, body, [*state, *used], state)
+    planner.owned.update(body.state, (y for y in finals if not isinstance(y.type, TensorType)))
+    return state
+
+
+@emits(ops.while_op, any_types=True)
+def loop(planner: Planner, node: Node) -> None:
+    condition, body = regions = node.regions
+    inputs = [planner.hold(value) for value in node.inputs]
+    state = _enter_loop(planner, node, inputs)
+    current = [*state, *inputs[len(state) :]]
+    test, (verdict,) = planner.plan(condition.graph, condition.arguments(current))
+    advance = _ending_in(planner, body.graph, body.arguments(current), state)
     planner.release(verdict)
 
     def run() -> None:
-        with guarded() as guard:
+        with LoopGuard(lambda: [place.data for place in current], regions) as guard:
             test()
             while verdict.data.item():
                 guard.step()
@@ -99,38 +110,46 @@ def loop(planner: Planner, node: Node) -> None:
     planner.step(run)
 
 
-def _counted_loop(
-    planner: Planner,
-    body: Graph,
-    state: list[Place],
-    used: list[Place],
-    limits: list[tuple[Place, Place]],
-    guarded: Callable[[], LoopGuard],
-) -> None:
+@emits(ops.scan_op, any_types=True)
+def scan(planner: Planner, node: Node) -> None:
     """Python counts the steps: NumPy takes as long over a scalar as over a whole row."""
-    counting = [p for p in counters(body) if body.inputs[p].dtype in (INT32, INT64)]
-    others = [p for p in range(len(state)) if p not in counting]
-    outputs, readers = tuple(body.outputs[p] for p in others), body.reader_counts()
-    increments = {body.outputs[p].node for p in counting if readers[body.outputs[p]] == 1}
-    rest = Graph(body.inputs, tuple(n for n in body.nodes if n not in increments), outputs)
-    advance = _ending_in(planner, rest, [*state, *used], [state[p] for p in others])
-    every = [state[p].data for p in counting]
-    read = [state[p].data for p in counting if body.inputs[p] in rest.reader_counts()]
-    has_inner_loop = any(node.op is ops.while_op for node in body.nodes)
+    (body,) = regions = node.regions
+    inputs = [planner.hold(value) for value in node.inputs]
+    state, reverse = _enter_loop(planner, node, inputs), node.attrs["reverse"]
+    sliced, graph = body.sliced, body.graph
+    index, *rows = (planner.new_place(x.type) for x in (graph.inputs[0], *graph.inputs[sliced]))
+    reads_index = graph.inputs[0] in graph.reader_counts()
+    # Rows go straight into an output that has a buffer. Otherwise they are collected first.
+    ys = [planner.result(y) for y in node.outputs[len(state) :]]
+    types = dict(zip(ys, (row.tensor for row in graph.outputs[len(state) :]), strict=True))
+    collected: dict[Place, list[Any]] = {y: [] for y in ys if y.is_cell}
+    position = 0
+
+    def record(y: Place, row: Place) -> None:
+        if y.is_cell:
+            collected[y].append(row.lasting())
+        else:
+            y.data[position] = row.data
+
+    arguments = [index, *state, *rows, *body.captures(inputs)]
+    advance = _ending_in(planner, graph, arguments, state, [partial(record, y) for y in ys])
+    for place in (index, *rows):
+        planner.release(place)
 
     def run() -> None:
-        steps = max(min(bound.data.item() - counter.data.item() for counter, bound in limits), 0)
-        starts, watched = ([(x, x.item()) for x in arrays] for arrays in (every, read))
-        with guarded() as guard:
-            if has_inner_loop and guard.is_outermost:
-                guard.look_ahead()
-            guard.count(steps)
-            for step in range(steps):
-                for counter, start in watched:
-                    counter[()] = start + step
+        nonlocal position
+        xs = [place.data for place in inputs[sliced]]
+        reads = [(row.store, x) for row, x in zip(rows, xs, strict=True)]
+        with LoopGuard(lambda: [place.data for place in inputs], regions) as guard:
+            for position in ops.scan_indices(inputs[0].data, xs, reverse, guard):
+                if reads_index:
+                    index.data[()] = position
+                for store, x in reads:
+                    store(x[position, ...])
                 advance()
-        for counter, start in starts:
-            counter[()] = start + steps
+        for y, items in collected.items():
+            y.store(ops.stack_rows(items, types[y], reverse))
+            items.clear()
 
     planner.step(run)
 

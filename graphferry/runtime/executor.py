@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Graph, Program, TensorType, constant, rewrite
 from graphferry.passes.lowering import simplify
@@ -129,7 +130,7 @@ class Executor:
                 graph = rewrite(graph, swap={x: constant(data) for x, data, used in given if used})
             if len(self._simplified) > 1:
                 self._simplified.clear()
-            graph = EXACT_PRODUCTS.apply(simplify(graph), folds_weights=True)
+            graph = EXACT_PRODUCTS.apply(simplify(graph, keep=[ops.scan_op]), folds_weights=True)
             self._simplified[is_default] = round_later(graph, decompresses=True)
         return self._simplified[is_default]
 

@@ -9,13 +9,8 @@ from graphferry.runtime.plan import fits_buffer
 
 
 def hoist(graph: Graph) -> Graph:
-    looped = {
-        node
-        for loop in graph.walk()
-        if loop.op is ops.while_op
-        for part in loop.subgraphs
-        for node in part.nodes
-    }
+    loops = (node for node in graph.walk() if node.op in (ops.while_op, ops.scan_op))
+    looped = {node for loop in loops for part in loop.subgraphs for node in part.nodes}
     if not looped:
         return graph
 
@@ -23,8 +18,6 @@ def hoist(graph: Graph) -> Graph:
         if node not in looped:
             return None
         builder = current_builder()
-        if node.op is ops.sequence_get and (unstacked := inputs[0].made_by(ops.sequence_unstack)):
-            return ops.gather(unstacked.inputs[0], ops.scalar(inputs[1]), wrap=False)
         if _cannot_fail(node, inputs) and not any(map(builder.holds, inputs)):
             with builder.outside():
                 return node.op(*inputs, **node.attrs)

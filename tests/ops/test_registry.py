@@ -162,7 +162,7 @@ def test_declares_samples(op):
 
 @each(PRIMITIVES)
 def test_declares_a_gradient_or_a_reason(op):
-    assert op in RECORDERS or callable(op.grad) or op.grad.reason
+    assert op in RECORDERS or op.decomposition or callable(op.grad) or op.grad.reason
 
 
 def refusal_of_open_shapes(op, sample, blur, constant_literals):

@@ -158,4 +158,4 @@ def test_counts_are_exact_up_to_overflow(op, holds):
             while -128 <= i <= 127 and holds(*(i, bound)[::order]):
                 steps, i = steps + 1, i + stride
             inputs = [np.array(x, "int8") for x in (start, bound, stride)]
-            assert fewest_iterations(inputs, **node.attrs) == steps
+            assert fewest_iterations(inputs, node.regions) == steps

@@ -173,7 +173,7 @@ def test_a_recurrent_layer_does_its_input_product_once_and_its_gates_together(sh
         return ops.lstm(x, *w, zeros, zeros, 0, ops.END)[0]
 
     names = check(function, floats(5, 2, 4))
-    assert names.count("sigmoid") == 1 and names.index("layer") < names.index("while")
+    assert names.count("sigmoid") == 1 and names.index("layer") < names.index("scan")
 
 
 @pytest.mark.parametrize("groups", [1, 32])
@@ -227,7 +227,7 @@ def test_a_layer_before_a_loop_stays_there():
         return ops.repeat(3, lambda i, y: [ops.tanh(keys + y)], [x])[0]
 
     names = check(function, floats(2, 4))
-    assert "layer" not in names[names.index("while") :]
+    assert "layer" not in names[names.index("scan") :]
 
 
 def test_small_shares_give_a_plan_with_lanes(sharing):

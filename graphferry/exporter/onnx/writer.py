@@ -21,7 +21,6 @@ from graphferry.exporter.onnx.interface import (
 )
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
-from graphferry.exporter.onnx.recurrent_loops import fuse_recurrent_loops
 from graphferry.exporter.onnx.rules.quantization import opset_for_quantization
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import OPSETS, ir_version, lowest_opset_for, targeting, to_onnx
@@ -90,8 +89,6 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
         graph = rewrite(graph, _without_checks)
     graph = round_later(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
-    checking = {n.source for n in program.graph.walk() if n.op is ops.while_op and n.has_effect}
-    graph = fuse_recurrent_loops(graph, spared=checking)
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     while True:
         with targeting(version) as wanted:

@@ -11,7 +11,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from graphferry import ops
 from graphferry.graph import Graph, Op
+from graphferry.passes.raising import loops, recurrent
 from graphferry.passes.raising.batch_norms import raise_batch_norms
 from graphferry.passes.raising.quantization import raise_quantization
 
@@ -26,3 +28,15 @@ def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
     for stage in _STAGES:
         graph = stage(graph, keep)
     return graph
+
+
+def raise_loops(graph: Graph, keep: Collection[Op]) -> Graph:
+    """A lowered `graph`, with scans for its counted loops, and recurrent layers for those that fit.
+
+    This comes after lowering, which leaves a cell in plain arithmetic on constant weights. A layer
+    that is not in `keep` is expanded again, to a scan with one input product for all the steps.
+    """
+    if ops.scan_op not in keep:
+        return graph
+    graph = loops.raise_scans(graph)
+    return recurrent.RULES.apply(graph, expands=lambda op: op not in keep, folds_weights=True)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import is_empty
 from graphferry.exporter.targets import Inexpressible
-from graphferry.graph import TensorType, Value
+from graphferry.graph import TensorType, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, INT32, INT64
 from graphferry.ops.indexing import END
 
@@ -30,7 +32,7 @@ def _layer(
     if x.dtype != FLOAT32 or not units or is_empty(x):
         raise Inexpressible("onnxruntime runs it only on float32, with a known number of units")
     shape, count = [ops.size_of(x, 1), units], ops.size_of(x, 0)
-    initial = [ops.broadcast_to(state, shape) for state in initial]
+    given, initial = initial, [ops.broadcast_to(state, shape) for state in initial]
     is_full = lengths.known is not None and (lengths.known >= (steps or END)).all()
     limits = ops.broadcast_to(ops.clip(ops.flatten(ops.cast(lengths, INT64)), 0, count), shape[:1])
 
@@ -62,7 +64,38 @@ def _layer(
         return [ops.broadcast_to(ops.zero(FLOAT32), [count, *shape]), *initial]
 
     # onnxruntime fails on an empty input.
-    return list(ops.cond(ops.size_of(x) > 0, run, nothing))
+    ys, *final = ops.cond(ops.size_of(x) > 0, run, nothing)
+    if current_builder().source.op_type == op_type:
+        return [ys, *final]
+    return _with_nans(ys, final, x, given, None if is_full else limits, reverse)
+
+
+def _with_nans(
+    ys: Value,
+    final: Sequence[Value],
+    x: Value,
+    initial: Sequence[Value],
+    limits: Value | None,
+    reverse: bool,
+) -> list[Value]:
+    """A NaN spoils the rest of its sequence, but onnxruntime's kernels turn it into a number.
+
+    A layer that was this very operator in its source is left as it was.
+    """
+
+    def count(y: Value) -> Value:
+        return ops.reduce_sum(ops.cast(ops.is_nan(y), FLOAT32), [-1], keepdims=True)
+
+    def within_limits(counts: Value) -> Value:
+        if limits is None:
+            return counts
+        steps = ops.arange(0, ops.size_of(x, 0), 1)[:, None, None]
+        return ops.select(steps < limits[:, None], counts, 0)
+
+    seen = within_limits(sum(map(count, dict.fromkeys(initial)), count(x)))
+    so_far = within_limits(ops.cumsum(seen, 0, reverse=reverse)) > 0
+    ever = ops.reduce_sum(seen, [0]) > 0
+    return [ops.select(so_far, np.nan, ys), *(ops.select(ever, np.nan, y) for y in final)]
 
 
 def _require_plain(activations: Any, usual: Any, *options: Any) -> None:

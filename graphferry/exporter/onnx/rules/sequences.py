@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphferry import ops
-from graphferry.exporter.onnx.lists import WITHOUT_HOLES, blank_rows, blank_shape
+from graphferry.exporter.onnx.lists import WITHOUT_HOLES, blank_shape
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.graph import SequenceType, Shape, TensorType, Value
 from graphferry.graph.dtypes import INT64, DType, zeros
@@ -133,10 +133,14 @@ def get_written(items: Value, index: Value, fallback: Value, **element: Any) -> 
 
 @to_onnx(WITHOUT_HOLES[ops.sequence_stack])
 def stack_written(items: Value, fallback: Value, dtype: DType, shape: Shape) -> Value:
+    def nothing() -> list[Value]:
+        sizes = ops.concat(ops.integers([0]), blank_shape(fallback, shape))
+        return [ops.broadcast_to(ops.zero(dtype), sizes)]
+
     return ops.cond(
         ops.sequence_length(items) > 0,
         lambda: [node("ConcatFromSequence", items, axis=0, new_axis=1)],
-        lambda: [blank_rows(0, fallback, dtype, shape)],
+        nothing,
     )[0]
 
 

@@ -56,7 +56,7 @@ KERAS = {
     "last output": (lambda x: layers.GRU(UNITS, use_bias=False)(x), (None, 5, 3), (0, 1, 0)),
     "stack": (stack, (None, None, 3), (1, 2, 0)),
     "state": (from_state, (2, 5, 3), (1, 0, 0)),
-    "unusual": (unusual, (2, 5, 3), (0, 0, 2)),
+    "unusual": (unusual, (2, 5, 3), (0, 1, 1)),
 }
 
 
@@ -116,15 +116,41 @@ def looped(cell, first=0, spare=0, row=lambda t: t, emits=lambda h, c: h):
     return function
 
 
-def checked(x, h, c):
-    ops.check(x < 100, message="too large")
-    return lstm(x, h, c)
+def joined_lstm(x, h, c):
+    """As TensorFlow 1 writes it: one product, another gate order, and a bias for forgetting."""
+    z = ops.concat(x, h, axis=1) @ weight(3 + UNITS, 16) + weight(16, seed=1)
+    i, candidate, f, o = ops.split(z, [UNITS] * 4, 1)
+    c = c * ops.sigmoid(f + 1.0) + ops.sigmoid(i) * ops.tanh(candidate)
+    return [ops.tanh(c) * ops.sigmoid(o), c]
 
 
+def joined_gru(x, h, c, resets=None):
+    """As TensorFlow 1 writes it: both gates at once, and the reset before the product."""
+    gates = ops.sigmoid(ops.concat(x, h, axis=1) @ weight(3 + UNITS, 8) + weight(8, seed=1))
+    reset, update = ops.split(gates, [UNITS] * 2, 1)
+    joined = ops.concat(x, reset * (h if resets is None else resets), axis=1)
+    return [update * h + (1 - update) * ops.tanh(joined @ weight(3 + UNITS, UNITS, seed=2)), c]
+
+
+def scanned_backwards(xs, h, c):
+    def step(state, rows):
+        state = lstm(rows[0], *state)
+        return state, state[:1]
+
+    state, ys = ops.scan(step, [h, c], [xs], reverse=True)
+    return [*ys, *state]
+
+
+OTHER_SPELLINGS = {
+    "other gate order": (looped(lambda *a: lstm(*a, order=(0, 2, 1, 3))), (1, 0, 0)),
+    "gate used twice": (looped(lambda *a: lstm(*a, order=(0, 0, 2, 3))), (1, 0, 0)),
+    "stops early": (looped(lstm, spare=1), (1, 0, 0)),
+    "backwards": (scanned_backwards, (1, 0, 0)),
+    "joined LSTM": (looped(joined_lstm), (1, 0, 0)),
+    "joined GRU": (looped(joined_gru), (0, 1, 0)),
+}
 NEAR_MISSES = {
     "other gate activation": looped(lambda *a: lstm(*a, gate=ops.tanh)),
-    "other gate order": looped(lambda *a: lstm(*a, order=(0, 2, 1, 3))),
-    "gate used twice": looped(lambda *a: lstm(*a, order=(0, 0, 2, 3))),
     "states change places": looped(lambda *a: lstm(*a)[::-1]),
     "cell is not kept": looped(lambda x, h, c: [lstm(x, h, c)[0], c]),
     "cell is scaled": looped(lambda x, h, c: [(new := lstm(x, h, c))[0], new[1] * 0.5]),
@@ -135,9 +161,9 @@ NEAR_MISSES = {
     "dropped state": looped(lambda x, h, c: lstm(x, h * weight(2, UNITS), c)),
     "stacks the cell": looped(lstm, emits=lambda h, c: c),
     "starts late": looped(lstm, first=1),
-    "stops early": looped(lstm, spare=1),
     "other rows": looped(lstm, row=lambda t: t // 2),
-    "assertion": looped(checked),
+    "infinite bias": looped(lambda *a: lstm(*a, extra=np.float32(np.inf))),
+    "resets something else": looped(lambda x, h, c: joined_gru(x, h, c, resets=c)),
     "other candidate activation": looped(lambda *a: gru(*a, squash=ops.sigmoid)),
     "not one minus the gate": looped(lambda *a: gru(*a, one=0.9)),
     "recalls something else": looped(lambda x, h, c: gru(x, h, c, recalls=c)),
@@ -176,7 +202,21 @@ def test_cells_become_operators(cell, expected_counts, build, tmp_path):
             arrays(*sizes) for sizes in [(0, 2, 2), (0, 2, 1), (3, 0, 0), (3, 1, 2), (3, 2, 1)]
         ]
     for given in feeds:
-        assert_same(run(*given), Runner(model.program.graph)(*given))
+        assert_same(run(*given), expected := Runner(model.program.graph)(*given))
+        assert_same(model(*given), expected)
+
+
+@pytest.mark.parametrize("name", OTHER_SPELLINGS)
+def test_other_spellings_become_operators(name, tmp_path):
+    function, expected_counts = OTHER_SPELLINGS[name]
+    model = with_open_sizes(function)
+    counts, run = exported(model, tmp_path)
+    assert counts == expected_counts
+    spoiled = arrays()
+    spoiled[0][2, 1, 0] = np.nan
+    for given in (arrays(), spoiled, arrays(steps=1)):
+        assert_same(run(*given), expected := Runner(model.program.graph)(*given))
+        assert_same(model(*given), expected)
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
