@@ -82,7 +82,8 @@ def test_an_output_that_onnxruntime_cannot_pass_is_refused(dtype, tmp_path):
 
 def _takes_floats(op, count):
     inputs = op.samples()[0].inputs
-    is_plain = op.kernel and op.elementwise and op not in (ops.cast, ops.complex_from_parts)
+    converts = op in (ops.cast, ops.complex_from_parts, ops.as_string)
+    is_plain = op.kernel and op.elementwise and not converts
     return is_plain and len(inputs) == count and inputs[0].dtype.kind == "f"
 
 
