@@ -13,6 +13,7 @@ import onnxruntime
 
 import graphferry as gf
 from graphferry import ops
+from graphferry.exporter.onnx.target import OPSETS
 from graphferry.graph import TensorType
 from graphferry.graph.interpreter import Runner
 from tests.arrays import assert_close, floats
@@ -159,6 +160,16 @@ def test_raising_leaves_the_opset_as_it_is(opset, version, gelus, tmp_path):
     assert onnx.load(path).opset_import[0].version == version
 
 
+@pytest.mark.parametrize("opset", OPSETS)
+def test_onnxruntime_runs_what_is_raised_at_each_opset(opset, tmp_path):
+    def function(x):
+        x = ops.rms_norm(ops.hard_swish(ops.silu(x)), GAMMA)
+        return torch_attention(torch_gelu(torch_norm(x * ops.sigmoid(x))))
+
+    written(model := traced(function), path := tmp_path / "model.onnx", opset)
+    assert_close(onnxruntime.InferenceSession(path).run(None, {"x": X})[0], model(X), 5e-4)
+
+
 def with_its_mean(x):
     return torch_norm(x) * mean(x)
 
@@ -169,6 +180,7 @@ def with_its_weights(x):
 
 
 FORMS = {
+    "a residual with a large mean": (lambda x: torch_norm((x + 300) + ops.sin(x)), "layer_norm"),
     "two axes": (lambda x: torch_norm(x, (1, 2), gamma=floats(5, 8)), "layer_norm"),
     "a scale for each row": (lambda x: torch_norm(x, gamma=floats(5, 1)), "layer_norm"),
     "a scale of a higher rank": (lambda x: torch_norm(x, gamma=floats(1, 1, 1, 8)), "layer_norm"),

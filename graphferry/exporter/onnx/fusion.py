@@ -53,7 +53,8 @@ _FIRST_OPSETS |= {ops.hard_swish: 14, ops.layer_norm: 17}
 
 def has_operator(op: Op, opset: int) -> bool:
     """Whether ONNX has `op`, one of those that arithmetic is raised to, at `opset`."""
-    return opset >= _FIRST_OPSETS[op]
+    # onnxruntime has no kernel for Swish, and finds its function body at just one opset.
+    return opset == _FIRST_OPSETS[op] if op is ops.silu else opset >= _FIRST_OPSETS[op]
 
 
 def expanded_at(opset: int) -> set[Op]:

@@ -203,14 +203,19 @@ def _swapped(rank: int) -> tuple[int, ...]:
 def _attention_pattern() -> Pattern:
     q, k, v = (Named(name).where(lambda x: (x.rank or 0) >= 2) for name in "qkv")
     # Keras 2 multiplies the keys by the queries, and transposes the result.
-    swapped = Named("swapped", Call(ops.transpose, Sole(k @ q)))
-    swapped = swapped.where(lambda x: x.node and x.node.attrs["perm"] == _swapped(x.ndim))
-    scores = Sole(Scaled(Sole(Named("scores", q @ k | swapped)), "scale"))
-    scores = scores.given(lambda found: is_moderate(np.array(found["scale"])))
+    swapped = Named("swapped", Call(ops.transpose, Sole(k @ q))).where(_swaps_last_axes)
+    scaled = Sole(Scaled(Sole(Named("scores", q @ k | swapped)), "scale"))
+    scores = scaled.given(lambda found: is_moderate(np.array(found["scale"])))
     weights = Named("weights", Sole(Call(ops.softmax, Sole(scores + "mask") | scores)))
-    return (
-        weights.where(lambda x: x.rank and x.node and (x.node.attrs["axis"] + 1) % x.rank == 0) @ v
-    )
+    return weights.where(_is_over_last_axis) @ v
+
+
+def _swaps_last_axes(y: Value) -> bool:
+    return y.node is not None and y.node.attrs["perm"] == _swapped(y.ndim)
+
+
+def _is_over_last_axis(y: Value) -> bool:
+    return y.node is not None and y.node.attrs["axis"] in (-1, (y.rank or 0) - 1)
 
 
 @_ATTENTION.on(_attention_pattern())
