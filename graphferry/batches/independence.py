@@ -119,7 +119,9 @@ def _in_primitives(graph: Graph, args: Mapping[str, Any], streamed: Collection[s
 
 
 def _has_no_rule(op: Op) -> bool:
-    return not (rule_for(op) or op in SEQUENCE_RULES or op in GROWTH_RULES)
+    return op.is_judged_by_parts and not (
+        rule_for(op) or op in SEQUENCE_RULES or op in GROWTH_RULES
+    )
 
 
 def _many(

@@ -1,15 +1,16 @@
 """Rewriting a graph into another framework's ops. Each exporter adds a table of rules, and a writer.
 
 A rule has the signature of the op that it exports. It builds the result from `native` nodes, from
-other ops of ours, which are exported in turn, or from both. A composite needs no rule.
+other ops of ours, which are exported in turn, or from both. An op with no rule, or whose rule raises
+`Inexpressible`, is replaced by its decomposition.
 """
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ from graphferry.graph import (
     Node,
     Op,
     Program,
+    Shape,
     Source,
     TensorType,
     Type,
@@ -37,7 +39,8 @@ from graphferry.graph import (
     subgraph,
 )
 from graphferry.graph.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_narrow_float
-from graphferry.graph.op import as_value
+from graphferry.graph.op import Attrs, as_value
+from graphferry.graph.types import tensor_type
 from graphferry.mappings import import_all
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,6 +52,12 @@ class Inexpressible(Exception):
 
 class MissingKernel(Inexpressible):
     """The target has the op, but not for this dtype. The rule is tried again on a wider one."""
+
+
+def only_if(condition: object) -> None:
+    """In a rule, leave the op to its decomposition unless `condition` holds."""
+    if not condition:
+        raise Inexpressible("the operator does not cover this form")
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,28 +85,42 @@ NATIVE, NATIVE_EFFECT = (
     )
     for has_effect in (False, True)
 )
-_EXPECTED: ContextVar[tuple[Type, ...]] = ContextVar("expected")
 
 
-def expected_types() -> tuple[Type, ...]:
-    """Inside a rule, the types of the outputs of the op that is being exported."""
-    return _EXPECTED.get()
+@dataclass(frozen=True)
+class Site:
+    """What a rule can know beyond its op's arguments. It gets this if it has a parameter `site`."""
+
+    results: tuple[Type, ...]
+    """The types of the outputs of the node that is being exported."""
+    opset: int
+
+    @property
+    def result(self) -> Type:
+        return self.results[0]
+
+    @property
+    def shape(self) -> Shape:
+        return tensor_type(self.result).shape
+
+
+@cache
+def _takes_site(rule: Callable[..., Any]) -> bool:
+    return "site" in inspect.signature(rule).parameters
 
 
 def native(
     op_type: str,
     inputs: Sequence[Any],
     attrs: Mapping[str, Any],
-    result: Any = None,
+    result: Any,
     has_effect: bool = False,
 ) -> Any:
     """Add a node of the target framework. `None` among `inputs` is an omitted one.
 
     `result` is a type, a value to take the type of, a dtype if the shape is not known, or a list
-    of those for several outputs. By default it is the result of the op that is being exported.
+    of those for several outputs.
     """
-    if result is None:
-        result = list(expected_types()) if len(expected_types()) != 1 else expected_types()[0]
     types = tuple(map(_as_type, result if isinstance(result, list) else [result]))
     spec = Native(op_type, attrs, types, tuple(x is not None for x in inputs))
     op = NATIVE_EFFECT if has_effect else NATIVE
@@ -129,6 +152,12 @@ class RuleTable:
 
         return register
 
+    def export(self, op: Op, site: Site, inputs: Sequence[Value], attrs: Attrs) -> Any:
+        """The result of `op`'s rule or, if it has none, of its decomposition."""
+        if (rule := self.rules.get(op)) is None:
+            return op.expand(inputs, attrs)
+        return rule(*inputs, **attrs, **({"site": site} if _takes_site(rule) else {}))
+
     def load(self) -> RuleTable:
         import_all(self.package)
         return self
@@ -137,13 +166,16 @@ class RuleTable:
 class Translation:
     """One attempt to export a program, which notes each node that stands in the way."""
 
-    def __init__(self, table: RuleTable, program: Program) -> None:
-        self.table, self.program = table.load(), program
+    def __init__(self, table: RuleTable, program: Program, opset: int = 0) -> None:
+        self.table, self.program, self.opset = table.load(), program, opset
         self.blocked: dict[Source, str] = {}
 
     def apply(self, graph: Graph, only: Collection[Op] | None = None) -> Graph:
         """`graph` in native nodes, `if` and `while`. With `only`, just those ops are replaced."""
         return rewrite(graph, partial(self._rule, only), folds_weights=True)
+
+    def require_kernel(self, node: Node) -> None:
+        """Raise `MissingKernel` if the target's opset cannot run a native node that a rule made."""
 
     def _rule(
         self, only: Collection[Op] | None, node: Node, inputs: list[Value]
@@ -179,7 +211,7 @@ class Translation:
     def _replacement(self, node: Node, inputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
         op, types = node.op, tuple(output.type for output in node.outputs)
 
-        def traced(function: Callable[..., Any], wide: Mapping[DType, DType]) -> Any:
+        def traced(export: Callable[..., Any], wide: Mapping[DType, DType]) -> Any:
             def changed(type: Type) -> Type:
                 if isinstance(type, TensorType) and type.dtype in wide:
                     return TensorType(wide[type.dtype], type.shape)
@@ -193,26 +225,27 @@ class Translation:
                     k: wide.get(v, v) if isinstance(v, np.dtype) else v
                     for k, v in node.attrs.items()
                 }
-                result = function(*(cast(x, changed(x.type)) for x in inputs), **attrs)
+                site = Site(tuple(map(changed, types)), self.opset)
+                result = export(site, [cast(x, changed(x.type)) for x in inputs], attrs)
                 results = result if isinstance(result, tuple | list) else [result]
                 return [cast(as_value(y), type) for y, type in zip(results, types, strict=True)]
 
-            token = _EXPECTED.set(tuple(map(changed, types)))
-            try:
-                return subgraph(build)
-            finally:
-                _EXPECTED.reset(token)
+            graph, captures = subgraph(build)
+            for made in graph.walk():
+                if made.op is NATIVE and made.attrs["spec"].op_type:
+                    self.require_kernel(made)
+            return graph, captures
 
         reason = f"{self.table.framework} has no such op"
         for wide in _widenings(op, inputs) if op in self.table.rules else ():
             try:
-                return traced(self.table.rules[op], wide)
+                return traced(partial(self.table.export, op), wide)
             except Inexpressible as error:
                 reason = reason if wide else str(error)
                 if not isinstance(error, MissingKernel):
                     break
         if op.decomposition:
-            return traced(lambda *args, **attrs: op.expand(args, attrs), {})
+            return traced(lambda site, args, attrs: op.expand(args, attrs), {})
         raise Inexpressible(reason)
 
     def check(self) -> None:

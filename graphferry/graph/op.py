@@ -30,7 +30,7 @@ from graphferry.graph.labels import with_labels
 from graphferry.graph.regions import Region
 from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.traits import Traits
-from graphferry.graph.types import format_shape, type_of
+from graphferry.graph.types import TensorType, format_shape, type_of
 
 __all__ = ["OPS", "Kind", "NoGradient", "Op", "composite", "primitive"]
 
@@ -192,13 +192,22 @@ class Op(Traits, Signature[P, R]):
 
     def apply(self, builder: Builder, inputs: Sequence[Value], attrs: Attrs) -> Any:
         """Add a node, or what replaces it, for inputs and attributes that have been checked."""
-        if builder.replaces(self):
-            return self.expand(inputs, attrs)
         if self.kernel is None:
+            if builder.replaces(self):
+                return self.expand(inputs, attrs)
             return self._apply_decomposition(builder, inputs, attrs)
         inferred = self.types(*inputs, **attrs)
         returns_tuple = isinstance(inferred, tuple)
         types = inferred if returns_tuple else (inferred,)
+        if builder.replaces(self):
+            result = self.expand(inputs, attrs)
+            # The type rule may know sizes that inference through the decomposition loses.
+            pairs = zip(result if returns_tuple else [result], types, strict=True)
+            ys = [
+                OPS["ensure_shape"](y, t.shape) if isinstance(t, TensorType) else y
+                for y, t in pairs
+            ]
+            return tuple(ys) if returns_tuple else ys[0]
         foresight = folding.foresee(builder, self, inputs, attrs, types, returns_tuple)
         outputs = foresight.constants
         if outputs is None:

@@ -53,6 +53,9 @@ from graphferry.ops.special import *
 from graphferry.ops.statistics import *
 from graphferry.ops.strings import *
 
+# These name the ops above, so they come last.
+from graphferry.ops import decompositions as decompositions  # isort: skip
+
 _core.SYNTAX.update(subscript=subscript, list=integers)
 
 _HELPERS = ("constant", "cond", "while_loop", "scan", "size_of", "stack", "split", "zeros_like")

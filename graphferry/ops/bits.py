@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import NoGradient, TensorType, Value, primitive
 from graphferry.graph.dtypes import STRING, Array, DType, dtype_name
@@ -31,6 +32,18 @@ population_count = unary(
     result=lambda dtype: np.dtype(np.uint8),
     depends_on_width=True,
 )
+
+
+@population_count.define_decomposition
+def _count_by_fields(x: Value) -> Value:
+    """Add neighbouring fields of 1, 2, 4... bits."""
+    if x.dtype.kind not in "iu":
+        raise GraphFerryError(f"the bits of {dtype_name(x.dtype)} cannot be reached")
+    bits, width = ops.cast(x, f"u{x.dtype.itemsize}"), 8 * x.dtype.itemsize
+    for field in (2**k for k in range(width.bit_length() - 1)):
+        mask = ops.constant((2**width - 1) // (2**field + 1), bits.dtype)
+        bits = bitwise_and(bits, mask) + bitwise_and(right_shift(bits, field), mask)
+    return ops.cast(bits, np.uint8)
 
 
 def _bitcast_shape(shape: Shape, source: DType, target: DType) -> Shape:

@@ -9,7 +9,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import TensorType, Value, composite, primitive
-from graphferry.graph.dtypes import INT64, Array
+from graphferry.graph.dtypes import INT64, STRING, Array, is_float
 from graphferry.graph.traits import EXACT, Within
 from graphferry.graph.types import merge_shapes
 from graphferry.ops.rules import DISCRETE, floats, ints, normalize_axis, require, sample
@@ -161,6 +161,34 @@ def searchsorted(rows: Array, values: Array, /, right: bool = False) -> Array:
     for row in np.ndindex(batch):
         places[row] = rows[row].searchsorted(values[row], "right" if right else "left")
     return places
+
+
+@searchsorted.define_decomposition
+def _binary_search(rows: Value, values: Value, right: bool) -> Value:
+    """A binary search for all values at once."""
+    if rows.dtype == STRING:
+        # Only `unique` orders strings, so each is replaced by its rank among them all.
+        ranks = ops.unique(ops.concat(ops.flatten(rows), ops.flatten(values)), ascending=True)[2]
+        rows, values = (
+            ops.ensure_shape(ops.reshape(part, ops.shape_of(x)), x.shape)
+            for x, part in (
+                (rows, ranks[: ops.size_of(rows)]),
+                (values, ranks[ops.size_of(rows) :]),
+            )
+        )
+    length, batch_dims = ops.size_of(rows, -1), rows.ndim - 1
+
+    def precedes(a: Value, b: Value) -> Value:
+        return (a < b) | (ops.is_nan(b) & ~ops.is_nan(a)) if is_float(a.dtype) else a < b
+
+    def step(low: Value, span: Value) -> list[Value]:
+        half = span / 2
+        item = ops.gather(rows, low + (span - half - 1), batch_dims, batch_dims)
+        is_passed = ~precedes(values, item) if right else precedes(item, values)
+        return [ops.select(is_passed, low + (span - half), low), half]
+
+    start = ops.full_like(values, 0, INT64)
+    return ops.while_loop(lambda low, span: span > 0, step, [start, length])[0]
 
 
 def invert_permutation(permutation: Value) -> Value:

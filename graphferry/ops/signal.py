@@ -80,6 +80,12 @@ def rfft(x: Array, /, axis: int = -1) -> Array:
     return np.fft.rfft(x, axis=axis) if x.shape[axis] else x.astype(_spectrum_dtype(x.dtype))
 
 
+@rfft.define_decomposition
+def _half_of_fft(x: Value, axis: int) -> Value:
+    whole = fft(ops.cast(x, _spectrum_dtype(x.dtype)), [axis])
+    return ops.slice_axis(whole, axis, 0, ops.size_of(x, axis) // 2 + 1)
+
+
 @composite("irfft", samples=lambda: [sample(complexes(2, 3), n) for n in (4, 5)])
 def irfft(x: Value, length: Value, /, axis: int = -1) -> Value:
     """The real signal of `length` points whose `rfft` is `x`, cut or padded with zeros to fit."""

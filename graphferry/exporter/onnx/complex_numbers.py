@@ -51,7 +51,7 @@ def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
     elif node.op in _LINEAR or node.op.moves:
         sides = ([x[side] if isinstance(x, Parts) else x for x in args] for side in (0, 1))
         result = Parts(*(node.op(*side, **node.attrs) for side in sides))
-    elif (op := node.op).kernel is None:
+    elif (op := node.op).kernel is None or op is ops.rfft:
         expansion, captures = subgraph(lambda: _listed(op.expand(inputs, node.attrs)))
         return inline(expansion, captures, _rule)
     else:
@@ -129,11 +129,6 @@ def _transformed(pairs: Value) -> Value:
     return ops.cond(has_work, run, lambda: [pairs])[0]
 
 
-def _rfft(x: Value, axis: int) -> Parts:
-    whole = _fft(Parts(x, ops.zeros_like(x)), [axis], inverse=False)
-    return Parts(*(ops.slice_axis(part, axis, 0, ops.size_of(x, axis) // 2 + 1) for part in whole))
-
-
 _LINEAR = (
     *(ops.add, ops.subtract, ops.neg, ops.select, ops.reduce_sum, ops.reduce_mean, ops.cumsum),
 )
@@ -148,5 +143,4 @@ _FORMS: dict[Op, Callable[..., Any]] = {
     ops.divide: _quotient,
     ops.exp: lambda z: Parts(*(ops.exp(z.real) * wave(z.imag) for wave in (ops.cos, ops.sin))),
     ops.fft: _fft,
-    ops.rfft: _rfft,
 }

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
 import onnx
 
 from graphferry.errors import GraphFerryError
-from graphferry.exporter.targets import MissingKernel, RuleTable, native
+from graphferry.exporter.targets import MissingKernel, RuleTable, Translation, native
 from graphferry.formats.onnx.tensors import encode_dtype
-from graphferry.graph import SequenceType, TensorType, Type, Value
-from graphferry.graph.dtypes import FLOAT32, is_float
+from graphferry.graph import Node, Program, SequenceType, TensorType, Type, Value
+from graphferry.graph.dtypes import FLOAT32, DType, as_dtype, is_float
 from graphferry.graph.op import as_value
 from graphferry.graph.types import tensor_type
 
@@ -24,42 +22,52 @@ to_onnx = RuleTable("ONNX", "graphferry.exporter.onnx.rules")
 _KERNELS = json.loads(resources.files(__package__).joinpath("kernels.json").read_text())
 OPSETS = range(18, min(_KERNELS["highest_opset"], onnx.defs.onnx_opset_version()) + 1)
 """Those that can be written, all of which onnxruntime loads."""
-_ATTEMPT: ContextVar[tuple[int, set[int]]] = ContextVar("attempt")
-
-
-@contextmanager
-def targeting(version: int) -> Iterator[set[int]]:
-    """Run rules for opset `version`. The set collects the later opsets that they ask for."""
-    wanted: set[int] = set()
-    token = _ATTEMPT.set((version, wanted))
-    try:
-        yield wanted
-    finally:
-        _ATTEMPT.reset(token)
-
-
-def opset() -> int:
-    return _ATTEMPT.get()[0]
 
 
 def node(op_type: str, /, *inputs: Any, result: Any = None, **attrs: Any) -> Any:
-    """Add a standard operator, if both its schema and onnxruntime take these types.
+    """Add a standard operator. An attribute may be a dtype, an array or a graph; `None` omits it.
 
-    `result` is as for `native`. An attribute may be a dtype, an array or a graph; `None` omits it.
+    `result` is as for `native`. Without it, the output is one tensor of the dtype that the schema
+    implies and of unknown shape, which is enough for a rule's last node.
     """
     values = [None if x is None else as_value(x) for x in inputs]
     given = {name: attr for name, attr in attrs.items() if attr is not None}
-    made = native(op_type, values, given, result)
-    outputs = made if isinstance(made, tuple) else (made,)
-    if not _runs(op_type, opset(), values, outputs):
-        later = next((n for n in OPSETS if n > opset() and _runs(op_type, n, values, outputs)), 0)
-        dtypes = dict.fromkeys(_spelled(x.type) for x in (*values, *outputs) if x is not None)
+    return native(
+        op_type, values, given, _implied_dtype(op_type, values) if result is None else result
+    )
+
+
+def _implied_dtype(op_type: str, inputs: Sequence[Value | None]) -> DType:
+    schema: Any = onnx.defs.get_schema(op_type)
+    output = schema.outputs[0]
+    for formal, x in zip(schema.inputs, inputs, strict=False):
+        if x is not None and formal.type_str == output.type_str:
+            return x.dtype
+    if len(output.types) > 1:
+        raise TypeError(f"the inputs of {op_type} do not imply its type, so it needs `result`")
+    return as_dtype(min(output.types).removeprefix("tensor(").removesuffix(")"))
+
+
+class OnnxTranslation(Translation):
+    """An attempt at one opset, in the nodes that both its schemas and onnxruntime take."""
+
+    def __init__(self, program: Program, opset: int) -> None:
+        super().__init__(to_onnx, program, opset)
+        self.wanted_opsets: set[int] = set()
+        """Later opsets, each of which has a node that this one lacks."""
+
+    def require_kernel(self, node: Node) -> None:
+        op_type, given = node.attrs["spec"].op_type, iter(node.inputs)
+        inputs = [next(given) if is_given else None for is_given in node.attrs["spec"].layout]
+        running = (n for n in OPSETS if n >= self.opset and _runs(op_type, n, inputs, node.outputs))
+        if (first := next(running, None)) == self.opset:
+            return
+        dtypes = dict.fromkeys(_spelled(x.type) for x in (*node.inputs, *node.outputs))
         form = f"{op_type} on {' and '.join(dtypes)}"
-        if not later:
+        if first is None:
             raise MissingKernel(f"ONNX or onnxruntime has no {form}")
-        _ATTEMPT.get()[1].add(later)
-        raise MissingKernel(f"{form} takes opset {later} or later")
-    return made
+        self.wanted_opsets.add(first)
+        raise MissingKernel(f"{form} takes opset {first} or later")
 
 
 def ir_version(version: int) -> int:

@@ -7,31 +7,20 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.exporter.onnx.target import node
-from graphferry.exporter.targets import expected_types
+from graphferry.exporter.targets import Site
 from graphferry.graph import TensorType, Value
 from graphferry.graph.types import tensor_type
 from graphferry.ops.windows import Padding, Sweep
-
-
-def sizes_of(x: Value) -> list[Any]:
-    """Each size, as an integer if it is known and as a value if not."""
-    return [ops.size_of(x, axis) if n is None else n for axis, n in enumerate(x.dims)]
-
-
-def is_empty(*shaped: Value | Sequence[Any]) -> bool:
-    """Whether any of these tensors or shapes is known to hold nothing."""
-    return any(0 in ((x.shape or ()) if isinstance(x, Value) else x) for x in shaped)
 
 
 def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
 
 
-def layer(op_type: str, x: Value, *others: Value | None, **attrs: Any) -> Value:
+def layer(site: Site, op_type: str, x: Value, *others: Value | None, **attrs: Any) -> Value:
     """A channels-first operator, applied to channels-last `x` to give the exported op's result."""
-    expected = tensor_type(expected_types()[0])
-    batch, *spatial, channels = expected.shape or (None,) * x.ndim
-    result = TensorType(expected.dtype, (batch, channels, *spatial))
+    batch, *spatial, channels = site.shape or (None,) * x.ndim
+    result = TensorType(tensor_type(site.result).dtype, (batch, channels, *spatial))
     return ops.move_axis(node(op_type, channels_first(x), *others, result=result, **attrs), 1, -1)
 
 

@@ -23,9 +23,14 @@ from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
 from graphferry.exporter.onnx.rules.quantization import opset_for_quantization
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
-from graphferry.exporter.onnx.target import OPSETS, ir_version, lowest_opset_for, targeting, to_onnx
+from graphferry.exporter.onnx.target import (
+    OPSETS,
+    OnnxTranslation,
+    ir_version,
+    lowest_opset_for,
+    to_onnx,
+)
 from graphferry.exporter.options import Written
-from graphferry.exporter.targets import Translation
 from graphferry.exporter.unused_inputs import (
     dropped_input_notes,
     with_optionals_for_defaults,
@@ -91,13 +96,11 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     while True:
-        with targeting(version) as wanted:
-            translation = Translation(to_onnx, program)
-            laid_out = sink_transposes(
-                translation.apply(split_complex(graph), only=_CHANNELS_FIRST)
-            )
-            laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
-            native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
+        translation = OnnxTranslation(program, version)
+        laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
+        laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
+        native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
+        wanted = translation.wanted_opsets
         if not translation.blocked:
             least = max(map(lowest_opset_for, (*native.inputs, *native.outputs)), default=0)
             if least <= version:

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.onnx.target import node, opset, to_onnx
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import BOOL, FLOAT64, INT64, Array, DType, dtype_name, is_float
 
@@ -52,18 +52,8 @@ def right_shift(x: Value, count: Value) -> Value:
     return ops.bitwise_xor(_shift(ops.bitwise_xor(x, signs), count, "RIGHT"), signs)
 
 
-@to_onnx(ops.population_count)
-def population_count(x: Value) -> Value:
-    """Add neighbouring fields of 1, 2, 4... bits."""
-    bits, width = ops.cast(x, _unsigned(x.dtype)), 8 * x.dtype.itemsize
-    for field in (2**k for k in range(width.bit_length() - 1)):
-        mask = ops.constant((2**width - 1) // (2**field + 1), bits.dtype)
-        bits = ops.bitwise_and(bits, mask) + ops.bitwise_and(ops.right_shift(bits, field), mask)
-    return ops.cast(bits, np.uint8)
-
-
 @to_onnx(ops.bitcast)
-def bitcast(x: Value, dtype: DType) -> Value:
+def bitcast(x: Value, dtype: DType, *, site: Site) -> Value:
     x = ops.cast(x, np.uint8) if x.dtype == BOOL else x
     source, target = _unsigned(x.dtype), _unsigned(dtype)
     # Arithmetic cannot read the sign or the payload of a NaN, so that takes BitCast.
@@ -78,7 +68,7 @@ def bitcast(x: Value, dtype: DType) -> Value:
         bits = sum(rest, first)
     if not is_float(dtype):
         return ops.cast(bits, dtype)
-    return _reinterpreted(bits, dtype) if opset() >= _BITCAST_OPSET else _decoded(bits, dtype)
+    return _reinterpreted(bits, dtype) if site.opset >= _BITCAST_OPSET else _decoded(bits, dtype)
 
 
 def _offsets(whole: DType, part: DType) -> Array:

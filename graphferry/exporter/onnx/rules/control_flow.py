@@ -7,7 +7,7 @@ from typing import Any
 from graphferry import ops
 from graphferry.exporter.onnx.loops import as_loop, counted
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, expected_types
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import Graph, Value, inline
 from graphferry.graph.dtypes import INT64
 from graphferry.graph.types import OptionalType
@@ -45,15 +45,14 @@ def check(*inputs: Value, message: str) -> Value:
 
 
 @to_onnx(ops.optional_empty)
-def optional_empty(**attrs: Any) -> Value:
-    (type,) = expected_types()
-    assert isinstance(type, OptionalType)
-    return node("Optional", type=type.element)
+def optional_empty(*, site: Site, **attrs: Any) -> Value:
+    assert isinstance(site.result, OptionalType)
+    return node("Optional", type=site.result.element, result=site.result)
 
 
 @to_onnx(ops.optional_of)
-def optional_of(x: Value) -> Value:
-    return node("Optional", x)
+def optional_of(x: Value, *, site: Site) -> Value:
+    return node("Optional", x, result=site.result)
 
 
 @to_onnx(ops.optional_has_value)
@@ -62,5 +61,5 @@ def optional_has_value(x: Value) -> Value:
 
 
 @to_onnx(ops.optional_value)
-def optional_value(x: Value) -> Value:
-    return node("OptionalGetElement", x)
+def optional_value(x: Value, *, site: Site) -> Value:
+    return node("OptionalGetElement", x, result=site.result)

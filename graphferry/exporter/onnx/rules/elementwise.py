@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 
 from graphferry import ops
-from graphferry.exporter import elementary
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible, MissingKernel
@@ -54,31 +53,20 @@ _RENAMES = {
     ops.tanh: "Tanh",
     ops.sigmoid: "Sigmoid",
     ops.reciprocal: "Reciprocal",
-}
-# onnxruntime has these in float32 only.
-_EXPANDED_IN_FLOAT64 = {
-    ops.tan: ("Tan", elementary.tan),
-    ops.asin: ("Asin", elementary.asin),
-    ops.acos: ("Acos", elementary.acos),
-    ops.atan: ("Atan", elementary.atan),
-    ops.sinh: ("Sinh", elementary.sinh),
-    ops.cosh: ("Cosh", elementary.cosh),
-    ops.asinh: ("Asinh", elementary.asinh),
-    ops.acosh: ("Acosh", elementary.acosh),
-    ops.atanh: ("Atanh", elementary.atanh),
-    ops.softplus: ("Softplus", elementary.softplus),
+    ops.tan: "Tan",
+    ops.asin: "Asin",
+    ops.acos: "Acos",
+    ops.sinh: "Sinh",
+    ops.cosh: "Cosh",
+    ops.asinh: "Asinh",
+    ops.acosh: "Acosh",
+    ops.atanh: "Atanh",
+    ops.softplus: "Softplus",
+    ops.erf: "Erf",
 }
 
 for _op, _op_type in _RENAMES.items():
     to_onnx(_op)(partial(node, _op_type))
-for _op, (_op_type, _expansion) in _EXPANDED_IN_FLOAT64.items():
-    to_onnx(_op)(
-        lambda x, op_type=_op_type, f=_expansion: f(x) if x.dtype == FLOAT64 else node(op_type, x)
-    )
-
-to_onnx(ops.expm1)(elementary.widening(elementary.expm1))
-to_onnx(ops.log1p)(elementary.widening(elementary.log1p))
-to_onnx(ops.atan2)(elementary.widening(elementary.atan2))
 
 
 def refuse_narrow_floats(x: Value) -> None:
@@ -98,33 +86,17 @@ def add(a: Value, b: Value) -> Value:
     return node("StringConcat" if a.dtype == STRING else "Add", a, b)
 
 
-@to_onnx(ops.not_equal)
-def not_equal(a: Value, b: Value) -> Value:
-    return ~ops.equal(a, b)
-
-
 @to_onnx(ops.sign)
 def sign(x: Value) -> Value:
     refuse_narrow_floats(x)  # where onnxruntime turns NaN into 0
     return node("Sign", x)
 
 
-@to_onnx(ops.floor_div)
-def floor_div(a: Value, b: Value) -> Value:
-    refuse_narrow_floats(a)
-    if is_float(a.dtype):
-        return ops.floor(a / b)
-    if a.dtype.kind == "u":
-        return a / b
-    return a / b - ops.cast(ops.not_equal(a % b, ops.truncate_mod(a, b)), a.dtype)
-
-
 @to_onnx(ops.floor_mod)
 def floor_mod(a: Value, b: Value) -> Value:
-    if is_integer(a.dtype):
-        return node("Mod", a, b)
-    rest = ops.truncate_mod(a, b)
-    return ops.select(ops.sign(rest) * ops.sign(b) < 0, rest + b, rest)
+    if not is_integer(a.dtype):
+        raise Inexpressible("Mod gives floats the sign of the dividend")
+    return node("Mod", a, b)
 
 
 @to_onnx(ops.truncate_mod)
@@ -132,11 +104,36 @@ def truncate_mod(a: Value, b: Value) -> Value:
     return a - a / b * b if is_integer(a.dtype) else node("Mod", a, b, fmod=1)
 
 
+@to_onnx(ops.atan)
+def atan(x: Value) -> Value:
+    if x.dtype != FLOAT64:
+        return node("Atan", x)
+    # onnxruntime has only the float32 result, so the tangent of its error is added to that.
+    x = ops.clip(x, -1e150, 1e150)
+    guess = ops.cast(ops.atan(ops.cast(x, FLOAT32)), x.dtype)
+    sin, cos = ops.sin(guess), ops.cos(guess)
+    return guess + (x * cos - sin) / (cos + x * sin)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By repeated squaring, which wraps around as the core does."""
+
+    def step(result: Value, square: Value, rest: Value) -> list[Value]:
+        return [ops.select(rest % 2 > 0, result * square, result), square * square, rest / 2]
+
+    state = [ops.full_like(base + exponent, 1), base, exponent]
+    if exponent.known is None:
+        return ops.while_loop(lambda _, __, rest: ops.reduce_any(rest > 0), step, state)[0]
+    for _ in range(int(exponent.known.max(initial=0)).bit_length()):
+        state = step(*state)
+    return state[0]
+
+
 @to_onnx(ops.pow)
 def power(base: Value, exponent: Value) -> Value:
     # onnxruntime raises integers to powers in float64, which drops their low bits.
     if is_integer(base.dtype):
-        return elementary.integer_power(base, exponent)
+        return _integer_power(base, exponent)
     return node("Pow", base, exponent)
 
 
@@ -153,8 +150,8 @@ def cast(x: Value, dtype: DType) -> Value:
     if is_float(x.dtype) and is_integer(dtype) and dtype.itemsize < 4:
         return ops.cast(ops.cast(x, INT32), dtype)
     if not is_float(dtype) or dtype.itemsize > 1:
-        return node("Cast", x, to=dtype)
+        return node("Cast", x, to=dtype, result=dtype)
     if bit_width(dtype) < 8 or name == "float8_e8m0fnu":
         raise Inexpressible(f"ONNX rounds to {name} by other rules")
     wide = x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32)
-    return node("Cast", wide, to=dtype, saturate=0)
+    return node("Cast", wide, to=dtype, saturate=0, result=dtype)

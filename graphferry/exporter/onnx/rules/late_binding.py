@@ -9,7 +9,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.exporter.onnx.rules.shapes import scalar
 from graphferry.exporter.onnx.target import to_onnx
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import OPS, Op, Value, current_builder
 from graphferry.ops.late_binding import Pairs, late_bound
 
@@ -24,10 +24,10 @@ _TAKEN_AS_TENSOR: dict[Op, str] = {
 
 
 @to_onnx(late_bound)
-def bound_late(*args: Value, op: str, late: Sequence[str], fixed: Pairs) -> Any:
+def bound_late(*args: Value, op: str, late: Sequence[str], fixed: Pairs, site: Site) -> Any:
     *inputs, attribute = args
     if tuple(late) == (_TAKEN_AS_TENSOR.get(OPS[op]),):
-        return to_onnx.rules[OPS[op]](*inputs, **dict(fixed), **{late[0]: attribute})
+        return to_onnx.export(OPS[op], site, inputs, {**dict(fixed), late[0]: attribute})
     rank = inputs[0].rank if inputs else None
     if tuple(late) != ("axis",) or not rank or OPS[op] is ops.one_hot:
         raise Inexpressible(f"ONNX needs the {' and '.join(late)} of {op} to be constant")

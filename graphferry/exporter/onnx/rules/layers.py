@@ -11,23 +11,17 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.onnx.fusion import channel_affine, gemm, has_operator, pieces
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
-from graphferry.exporter.onnx.target import node, opset, to_onnx
-from graphferry.exporter.onnx.windows import is_empty, layer, sizes_of
-from graphferry.exporter.targets import Inexpressible, expected_types
+from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.onnx.windows import layer
+from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64
-from graphferry.graph.types import tensor_type
 from graphferry.ops.attention import attention_bias, masked_rows
+from graphferry.ops.decompositions.windows import is_empty, sizes_of
 from graphferry.ops.rules import Axes, normalize_axes
 
 _LOWEST = np.finfo(np.float32).min
 _SLOPE = 2 * (2 / np.pi) ** 0.5
-
-
-def _only_if(condition: object) -> None:
-    """Otherwise, the composite is exported by its definition."""
-    if not condition:
-        raise Inexpressible("the operator does not cover this form")
 
 
 @to_onnx(ops.matmul)
@@ -42,15 +36,20 @@ def matmul(a: Value, b: Value) -> Value:
     return node("MatMul", a, b)
 
 
+@to_onnx(ops.determinant)
+def determinant(x: Value) -> Value:
+    return node("Det", x)
+
+
 @to_onnx(gemm)
 def general_product(a: Value, b: Value, bias: Value) -> Value:
-    _only_if(a.dtype in (FLOAT32, FLOAT64) and not is_empty(a, b))
+    only_if(a.dtype in (FLOAT32, FLOAT64) and not is_empty(a, b))
     return node("Gemm", a, b, bias)
 
 
 @to_onnx(pieces)
-def split(x: Value, lengths: Sequence[int], axis: int) -> Sequence[Value]:
-    return node("Split", x, ops.constant(lengths, INT64), axis=axis)
+def split(x: Value, lengths: Sequence[int], axis: int, *, site: Site) -> Sequence[Value]:
+    return node("Split", x, ops.constant(lengths, INT64), axis=axis, result=list(site.results))
 
 
 @to_onnx(ops.einsum)
@@ -58,13 +57,13 @@ def einsum(*operands: Value, equation: str) -> Value:
     """Only a plain contraction of two, in which nothing can broadcast or be empty."""
     left, arrow, output = equation.replace(" ", "").partition("->")
     terms = left.split(",")
-    _only_if(arrow and len(terms) == 2 and operands[0].dtype == FLOAT32)
-    _only_if(all(t.isalpha() and t.islower() and len(set(t)) == len(t) for t in (*terms, output)))
-    _only_if(all(x.shape and all(x.shape) for x in operands))
+    only_if(arrow and len(terms) == 2 and operands[0].dtype == FLOAT32)
+    only_if(all(t.isalpha() and t.islower() and len(set(t)) == len(t) for t in (*terms, output)))
+    only_if(all(x.shape and all(x.shape) for x in operands))
     sized = {
         pair for t, x in zip(terms, operands, strict=True) for pair in zip(t, x.dims, strict=True)
     }
-    _only_if(len(sized) == len(dict(sized)) and set(terms[0]) ^ set(terms[1]) <= set(output))
+    only_if(len(sized) == len(dict(sized)) and set(terms[0]) ^ set(terms[1]) <= set(output))
     return node("Einsum", *operands, equation=f"{left}->{output}")
 
 
@@ -81,25 +80,25 @@ def relu6(x: Value) -> Value:
 @to_onnx(ops.leaky_relu)
 def leaky_relu(x: Value, alpha: float) -> Value:
     # Attributes are float32, which would cost a float64 its precision.
-    _only_if(x.dtype == FLOAT32)
+    only_if(x.dtype == FLOAT32)
     return node("LeakyRelu", x, alpha=alpha)
 
 
 @to_onnx(ops.elu)
 def elu(x: Value, alpha: float) -> Value:
-    _only_if(x.dtype == FLOAT32)
+    only_if(x.dtype == FLOAT32)
     return node("Elu", x, alpha=alpha)
 
 
 @to_onnx(ops.selu)
 def selu(x: Value, alpha: float, scale: float) -> Value:
-    _only_if(x.dtype == FLOAT32)
+    only_if(x.dtype == FLOAT32)
     return node("Selu", x, alpha=alpha, gamma=scale)
 
 
 @to_onnx(ops.gelu)
-def gelu(x: Value, approximate: bool) -> Value:
-    if approximate and not has_operator(ops.gelu, opset()):
+def gelu(x: Value, approximate: bool, *, site: Site) -> Value:
+    if approximate and not has_operator(ops.gelu, site.opset):
         # The same function, without the digits that 1 + tanh loses where tanh is near -1.
         refuse_narrow_floats(x)
         return x / (1 + ops.exp(x * (x * x * (-0.044715 * _SLOPE) - _SLOPE)))
@@ -107,14 +106,14 @@ def gelu(x: Value, approximate: bool) -> Value:
 
 
 @to_onnx(ops.silu)
-def silu(x: Value) -> Value:
-    _only_if(x.dtype == FLOAT32 and has_operator(ops.silu, opset()))
+def silu(x: Value, *, site: Site) -> Value:
+    only_if(x.dtype == FLOAT32 and has_operator(ops.silu, site.opset))
     return node("Swish", x)
 
 
 @to_onnx(ops.hard_swish)
 def hard_swish(x: Value) -> Value:
-    _only_if(x.dtype == FLOAT32)
+    only_if(x.dtype == FLOAT32)
     return node("HardSwish", x)
 
 
@@ -124,28 +123,28 @@ def layer_norm(x: Value, *weights: Value, axes: Axes, epsilon: float) -> Value:
 
 
 @to_onnx(ops.rms_norm)
-def rms_norm(x: Value, scale: Value, axes: Axes, epsilon: float) -> Value:
-    _only_if(has_operator(ops.rms_norm, opset()))
+def rms_norm(x: Value, scale: Value, axes: Axes, epsilon: float, *, site: Site) -> Value:
+    only_if(has_operator(ops.rms_norm, site.opset))
     return _normalization("RMSNormalization", x, [scale], axes, epsilon)
 
 
 def _normalization(
     op_type: str, x: Value, weights: Sequence[Value], axes: Axes, epsilon: float
 ) -> Value:
-    _only_if(x.rank and all(v.dtype == FLOAT32 for v in (x, *weights)))
+    only_if(x.rank and all(v.dtype == FLOAT32 for v in (x, *weights)))
     count = len(found := sorted(normalize_axes(axes, x.ndim)))
-    _only_if(count and found[0] == x.ndim - count and all(shape := x.dims[-count:]))
-    _only_if(all(v.shape in ((), shape) for v in weights))
+    only_if(count and found[0] == x.ndim - count and all(shape := x.dims[-count:]))
+    only_if(all(v.shape in ((), shape) for v in weights))
     whole = (ops.broadcast_to(v, shape) for v in weights)
     return node(op_type, x, *whole, axis=-count, epsilon=epsilon)
 
 
 @to_onnx(ops.attention)
-def attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -> Value:
+def attention(q: Value, k: Value, v: Value, *mask: Value, site: Site, **attrs: Any) -> Value:
     """onnxruntime's kernel takes no empty tensor and broadcasts little. Those cases take a branch."""
     scale, is_4d = attrs["scale"], q.rank == k.rank == v.rank == 4
-    _only_if(has_operator(ops.attention, opset()) and q.dtype == FLOAT32 and is_4d)
-    _only_if((scale is None or scale > 0) and all(m.rank in range(5) for m in mask))
+    only_if(has_operator(ops.attention, site.opset) and q.dtype == FLOAT32 and is_4d)
+    only_if((scale is None or scale > 0) and all(m.rank in range(5) for m in mask))
     (batch, heads, rows, width), keys, values = map(sizes_of, (q, k, v))
     tests = [ops.greater(size, 0) for size in (batch, heads, rows, width, keys[2], values[3])]
     for sizes in (keys, values):
@@ -156,12 +155,30 @@ def attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -> Value
 
     def by_operator() -> list[Value]:
         if not mask:
-            return [node("Attention", q, k, v, scale=scale, is_causal=int(attrs["causal"]))]
+            return [
+                node(
+                    "Attention",
+                    q,
+                    k,
+                    v,
+                    scale=scale,
+                    is_causal=int(attrs["causal"]),
+                    result=site.result,
+                )
+            ]
         bias = attention_bias(q, k, *mask, causal=attrs["causal"])
         assert bias is not None
         # The kernel would take the lowest float, which masks often hold, for minus infinity.
         finite = ops.select(ops.equal(bias, _LOWEST), np.nextafter(_LOWEST, 0), bias)
-        y = node("Attention", q, k, v, ops.broadcast_to(finite, [rows, keys[2]]), scale=scale)
+        y = node(
+            "Attention",
+            q,
+            k,
+            v,
+            ops.broadcast_to(finite, [rows, keys[2]]),
+            scale=scale,
+            result=site.result,
+        )
         return [y if attrs["zero_masked_rows"] else ops.select(masked_rows(bias), np.nan, y)]
 
     open_tests = [test for test in tests if not (test.is_constant and test.known)]
@@ -176,32 +193,39 @@ def batch_norm(x: Value, mean: Value, scale: Value, offset: Value) -> Value:
 
 
 @to_onnx(ops.depth_to_space)
-def depth_to_space(x: Value, size: int, channels_outermost: bool) -> Value:
-    _only_if(not is_empty(x))
+def depth_to_space(x: Value, size: int, channels_outermost: bool, *, site: Site) -> Value:
+    only_if(not is_empty(x))
     mode = "CRD" if channels_outermost else "DCR"
-    return layer("DepthToSpace", ops.ensure_rank(x, 4), blocksize=size, mode=mode)
+    return layer(site, "DepthToSpace", ops.ensure_rank(x, 4), blocksize=size, mode=mode)
 
 
 @to_onnx(ops.space_to_depth)
-def space_to_depth(x: Value, size: int, channels_outermost: bool) -> Value:
-    _only_if(not channels_outermost and not is_empty(x))
-    return layer("SpaceToDepth", ops.ensure_rank(x, 4), blocksize=size)
+def space_to_depth(x: Value, size: int, channels_outermost: bool, *, site: Site) -> Value:
+    only_if(not channels_outermost and not is_empty(x))
+    return layer(site, "SpaceToDepth", ops.ensure_rank(x, 4), blocksize=size)
 
 
 @to_onnx(ops.resize)
 def resize(
-    x: Value, sizes: Value, axes: Sequence[int], method: str, coordinates: str, rounding: str
+    x: Value,
+    sizes: Value,
+    axes: Sequence[int],
+    method: str,
+    coordinates: str,
+    rounding: str,
+    *,
+    site: Site,
 ) -> Value:
-    _only_if(x.rank == 4 and x.dtype == FLOAT32 and tuple(axes) in ((1, 2), (2, 3)))
-    _only_if(not is_empty(x, tensor_type(expected_types()[0]).shape or ()))
+    only_if(x.rank == 4 and x.dtype == FLOAT32 and tuple(axes) in ((1, 2), (2, 3)))
+    only_if(not is_empty(x, site.shape or ()))
     shape = sizes_of(x)
     shape[axes[0]], shape[axes[1]] = ops.cast(ops.ensure_shape(sizes, (2,)), INT64)
     if method == "linear":
-        _only_if(coordinates != "half_pixel_unshifted")
+        only_if(coordinates != "half_pixel_unshifted")
         attrs = {"coordinate_transformation_mode": coordinates}
     else:
         # Runtimes round positions in their own ways, which agree only for plain repetition.
-        _only_if(all(_repeats(x.dims[a], shape[a], coordinates, rounding) for a in axes))
+        only_if(all(_repeats(x.dims[a], shape[a], coordinates, rounding) for a in axes))
         attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     factors = [_factor(x.dims[axis], shape[axis]) for axis in axes]
     if None not in factors:

@@ -10,27 +10,27 @@ from graphferry import ops
 from graphferry.exporter.onnx.rules.reductions import in_order
 from graphferry.exporter.onnx.rules.shapes import int64_vector, scalar
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, expected_types
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import FLOAT64, INT64, STRING, is_float
+from graphferry.graph.dtypes import FLOAT64, INT64, is_float
 
 
 @to_onnx(ops.top_k)
-def top_k(x: Value, k: Value, axis: int, largest: bool) -> Any:
+def top_k(x: Value, k: Value, axis: int, largest: bool, *, site: Site) -> Any:
     if k.known is not None and not k.known.any():
         # ONNX wants a positive count.
         nothing = ops.slice_axis(x, axis, 0, 0)
         return nothing, ops.full_like(nothing, 0, INT64)
-    keys, positions = in_order(x), expected_types()[1]
+    keys, positions = in_order(x), site.results[1]
     attrs = {"axis": axis, "largest": int(largest)}
     if keys is x:
-        return node("TopK", x, int64_vector(k), **attrs)
+        return node("TopK", x, int64_vector(k), **attrs, result=list(site.results))
     _, indices = node("TopK", keys, int64_vector(k), **attrs, result=[INT64, positions])
     return ops.gather_elements(x, indices, axis), indices
 
 
 @to_onnx(ops.unique)
-def unique(x: Value, axis: int, ascending: bool) -> Any:
+def unique(x: Value, axis: int, ascending: bool, *, site: Site) -> Any:
     keys = ops.move_axis(in_order(x), axis, 0)
     if x.ndim > 1 or is_float(x.dtype):
         count = ops.size_of(keys, 0)
@@ -49,37 +49,9 @@ def unique(x: Value, axis: int, ascending: bool) -> Any:
         keys,
         axis=0 if keys.ndim > 1 else None,
         sorted=int(ascending),
-        result=[keys.dtype, *expected_types()[1:]],
+        result=[keys.dtype, *site.results[1:]],
     )
     return ops.gather(x, first, axis), first, inverse, counts
-
-
-@to_onnx(ops.searchsorted)
-def searchsorted(rows: Value, values: Value, right: bool) -> Value:
-    """A binary search for all values at once."""
-    if rows.dtype == STRING:
-        # Only Unique orders strings, so each is replaced by its rank among them all.
-        ranks = ops.unique(ops.concat(ops.flatten(rows), ops.flatten(values)), ascending=True)[2]
-        rows, values = (
-            ops.ensure_shape(ops.reshape(part, ops.shape_of(x)), x.shape)
-            for x, part in (
-                (rows, ranks[: ops.size_of(rows)]),
-                (values, ranks[ops.size_of(rows) :]),
-            )
-        )
-    length, batch_dims = ops.size_of(rows, -1), rows.ndim - 1
-
-    def precedes(a: Value, b: Value) -> Value:
-        return (a < b) | (ops.is_nan(b) & ~ops.is_nan(a)) if is_float(a.dtype) else a < b
-
-    def step(low: Value, span: Value) -> list[Value]:
-        half = span / 2
-        item = ops.gather(rows, low + (span - half - 1), batch_dims, batch_dims)
-        is_passed = ~precedes(values, item) if right else precedes(item, values)
-        return [ops.select(is_passed, low + (span - half), low), half]
-
-    start = ops.full_like(values, 0, INT64)
-    return ops.while_loop(lambda low, span: span > 0, step, [start, length])[0]
 
 
 @to_onnx(ops.non_max_suppression)

@@ -1,44 +1,35 @@
-"""Pooling. The forms and dtypes that onnxruntime lacks become reductions of gathered windows."""
+"""Pooling. The forms and dtypes that onnxruntime lacks are left to the decompositions."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.onnx.fusion import global_average
-from graphferry.exporter.onnx.target import node, opset, to_onnx
-from graphferry.exporter.onnx.windows import is_empty, layer, padded, sizes_of, window_attributes
-from graphferry.exporter.targets import NATIVE
+from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.onnx.windows import layer, window_attributes
+from graphferry.exporter.targets import NATIVE, Site, only_if
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT16, FLOAT32, is_float, is_integer, is_narrow_float
-from graphferry.ops.pooling import lowest_finite
-from graphferry.ops.windows import Sweep, gather_windows, value_sweeps
+from graphferry.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float, is_integer
+from graphferry.ops.decompositions.windows import is_empty, peaks_without_nan
+from graphferry.ops.windows import value_sweeps
 
 
-def _attributes(x: Value, sweeps: Sequence[Sweep], geometry: Any) -> dict[str, Any] | None:
-    """Those of the operator, if onnxruntime can run it. Ceil mode becomes more padding."""
-    padding = geometry["padding"]
-    if (
-        x.dtype not in (FLOAT32, FLOAT16)
-        or len(sweeps) > 3
-        or is_empty(x, [s.stops for s in sweeps])
-    ):
-        return None
+def _attributes(x: Value, window: Sequence[int], geometry: Any) -> dict[str, Any]:
+    """Those of the operator, provided that onnxruntime can run it. Ceil mode becomes more padding."""
+    sweeps, padding = value_sweeps(x, window, **geometry), geometry["padding"]
+    only_if(is_float(x.dtype) and x.dtype != FLOAT64)
+    only_if(len(sweeps) <= 3 and not is_empty(x, [s.stops for s in sweeps]))
     if geometry["ceil_mode"] and padding not in ("same_upper", "same_lower"):
-        if None in x.dims[1:-1]:
-            return None
+        only_if(None not in x.dims[1:-1])
         sweeps = [s._replace(after=s.overhang) for s in sweeps]
         padding = [(s.before, s.after) for s in sweeps]
-    attrs = window_attributes(sweeps, padding)
-    pairs = zip((attrs or {}).get("pads", ()), [s.window for s in sweeps] * 2, strict=False)
-    return attrs if all(pad < window for pad, window in pairs) else None
-
-
-def _taps(window: Sequence[int]) -> range:
-    return range(len(window) + 1, 2 * len(window) + 1)
+    attrs = window_attributes(sweeps, padding) or {}
+    pairs = zip(attrs.get("pads", ()), [s.window for s in sweeps] * 2, strict=False)
+    only_if(attrs and all(pad < size for pad, size in pairs))
+    return attrs
 
 
 def _follows_layer(x: Value) -> bool:
@@ -51,47 +42,28 @@ def _follows_layer(x: Value) -> bool:
 
 
 @to_onnx(ops.max_pool)
-def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> Value:
+def max_pool(
+    x: Value, window: Sequence[int], finite: bool, *, site: Site, **geometry: Any
+) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
-    least, dtype = ops.constant(lowest_finite(x.dtype)), x.dtype
-    wide = x if dtype == FLOAT16 else ops.widened(x)
-    least = ops.cast(least, wide.dtype)
-    attrs = _attributes(wide, value_sweeps(x, window, **geometry), geometry)
-
-    def peaks(x: Value) -> Value:
-        if attrs is not None:
-            return layer("MaxPool", x, **attrs)
-        return ops.reduce_max(gather_windows(x, window, least, **geometry), _taps(window))
-
+    attrs = _attributes(x, window, geometry)
+    # A window with no number gives the lowest float of its dtype, so no other can stand in.
+    only_if(x.dtype in (FLOAT32, FLOAT16))
+    peaks = partial(layer, site, "MaxPool", **attrs)
     # In onnxruntime, whether NaN wins depends on where it lies. Ruling it out between the layers
     # of a network would take them out of the runtime's fast layout, so there it is left to it.
-    if not is_float(dtype) or (attrs is not None and _follows_layer(x)):
-        return ops.cast(peaks(wide), dtype)
-    counts = wide >= least
-    y = peaks(ops.select(counts, wide, least))
-    if not finite:
-        y = ops.select(peaks(ops.cast(counts, wide.dtype)) > 0, y, -np.inf)
-    return ops.cast(y, dtype)
+    return peaks(x) if _follows_layer(x) else peaks_without_nan(peaks, x, finite)
 
 
 @to_onnx(ops.avg_pool)
-def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometry: Any) -> Value:
+def avg_pool(
+    x: Value, window: Sequence[int], count_include_pad: bool, *, site: Site, **geometry: Any
+) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
-    sweeps = value_sweeps(x, window, **geometry)
-    attrs = _attributes(x, sweeps, geometry)
-    is_plain = attrs is not None and not (count_include_pad and geometry["ceil_mode"])
-    if attrs is not None and is_plain and ("dilations" not in attrs or opset() >= 19):
-        return layer("AveragePool", x, count_include_pad=count_include_pad or None, **attrs)
-    if is_narrow_float(x.dtype):
-        wide = ops.avg_pool(ops.widened(x), window, count_include_pad=count_include_pad, **geometry)
-        return ops.cast(wide, x.dtype)
-    ones = ops.broadcast_to(ops.constant(1, x.dtype), [1, *sizes_of(x)[1:-1], 1])
-    sums = ops.reduce_sum(gather_windows(x, window, **geometry), _taps(window))
-    if not count_include_pad:
-        return sums / ops.reduce_sum(gather_windows(ones, window, **geometry), _taps(window))
-    counted = gather_windows(padded(ones, sweeps, 1), window, **{**geometry, "padding": "valid"})
-    counts = ops.reduce_sum(counted, _taps(window))
-    return sums / counts[(slice(None), *(slice(sweep.stops) for sweep in sweeps))]
+    attrs = _attributes(x, window, geometry)
+    only_if(not (count_include_pad and geometry["ceil_mode"]))
+    only_if("dilations" not in attrs or site.opset >= 19)
+    return layer(site, "AveragePool", x, count_include_pad=count_include_pad or None, **attrs)
 
 
 @to_onnx(global_average)

@@ -9,10 +9,10 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.onnx.windows import is_empty
 from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import TensorType, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, INT32, INT64
+from graphferry.ops.decompositions.windows import is_empty
 from graphferry.ops.indexing import END
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ from graphferry import ops
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.rules.shapes import axes_input, scalar
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, expected_types
-from graphferry.graph import TensorType, Value
+from graphferry.exporter.targets import Inexpressible
+from graphferry.graph import Value
 from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float, is_integer
 from graphferry.graph.op import as_value
-from graphferry.graph.types import tensor_type
+from graphferry.ops.decompositions.reductions import doubling_scan
 from graphferry.ops.rules import Axes, listed, normalize_axes
 
 _LIMB = 2**22
@@ -24,14 +23,14 @@ _LIMB = 2**22
 
 
 def _reduce(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    """The operator itself, in the dtype of `x` and the shape that the rule is to give."""
+    """The operator itself, in the dtype of `x`."""
     vector = axes_input(axes, x.rank)
     return node(
         op_type,
         *([x] if vector is None else [x, vector]),
         keepdims=int(keepdims),
         noop_with_empty_axes=None if vector is None or vector.dims[0] else 1,
-        result=TensorType(x.dtype, tensor_type(expected_types()[0]).shape),
+        result=x.dtype if isinstance(axes, Value) else ops.reduced_type(x, axes, keepdims, x.dtype),
     )
 
 
@@ -138,16 +137,9 @@ def reduce_mean(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
     return _reduce("ReduceMean", x, axes, keepdims)
 
 
-@to_onnx(ops.sum_to_shape)
-def sum_to_shape(x: Value, shape: Value) -> Value:
-    shape = ops.cast(shape, INT64)
-    sizes = ops.concat(ops.broadcast_to(1, [ops.rank_of(x) - ops.size_of(shape)]), shape)
-    stretched = ops.flatten(ops.nonzero(ops.not_equal(sizes, ops.shape_of(x))))
-    return ops.reshape(ops.reduce_sum(x, stretched, keepdims=True), shape)
-
-
 def _position(op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
-    found = node(op_type, in_order(x), axis=axis, keepdims=int(keepdims))
+    result = ops.reduced_type(x, axis, keepdims, INT64)
+    found = node(op_type, in_order(x), axis=axis, keepdims=int(keepdims), result=result)
     if not is_float(x.dtype):
         return found
     is_nan = ops.is_nan(x)
@@ -167,7 +159,7 @@ def softmax(x: Value, axis: int) -> Value:
 @to_onnx(ops.log_softmax)
 def log_softmax(x: Value, axis: int) -> Value:
     refuse_narrow_floats(x)
-    y = node("LogSoftmax", x, axis=axis)
+    y = node("LogSoftmax", x, axis=axis, result=x)
     # onnxruntime rounds a likely class's result to 0; the other classes' probabilities give it.
     is_likely = y > -0.01
     others = ops.reduce_sum(ops.select(is_likely, 0, ops.exp(y)), axis, keepdims=True)
@@ -181,45 +173,11 @@ def _running(op_type: str, x: Value, axis: int | Value, exclusive: bool, reverse
 to_onnx(ops.cumsum)(partial(_running, "CumSum"))
 
 
-def _scan(
-    combine: Callable[..., Value],
-    identity: Any,
-    x: Value,
-    axis: int,
-    exclusive: bool,
-    reverse: bool,
-) -> Value:
-    """A running total, in steps that each double the number of elements that it covers."""
-
-    def delayed(y: Value, steps: Any) -> Value:
-        start = ops.full_like(ops.slice_axis(y, axis, 0, steps), identity)
-        moved = ops.concat(start, ops.slice_axis(y, axis, 0, -steps), axis=axis)
-        return ops.ensure_shape(moved, x.shape)
-
-    y = ops.reverse(x, [axis]) if reverse else x
-    y, length = delayed(y, 1) if exclusive else y, ops.size_of(x, axis)
-    y, _ = ops.while_loop(
-        lambda y, span: span < length,
-        lambda y, span: [combine(delayed(y, span), y), span * 2],
-        [y, 1],
-    )
-    return ops.reverse(y, [axis]) if reverse else y
-
-
 @to_onnx(ops.cumprod)
 def cumprod(x: Value, **attrs: Any) -> Value:
     # Floats must be multiplied in order: another grouping may overflow where this one does not.
     return (
-        _scan(ops.multiply, 1, x, **attrs)
+        doubling_scan(ops.multiply, 1, x, **attrs)
         if is_integer(x.dtype)
         else _running("CumProd", x, **attrs)
     )
-
-
-@to_onnx(ops.cumlogsumexp)
-def cumlogsumexp(x: Value, **attrs: Any) -> Value:
-    def log_add(a: Value, b: Value) -> Value:
-        return ops.maximum(a, b) + ops.softplus(ops.select(ops.equal(a, b), 0, -abs(a - b)))
-
-    refuse_narrow_floats(x)
-    return _scan(log_add, -np.inf, x, **attrs)

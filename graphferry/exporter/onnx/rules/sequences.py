@@ -7,6 +7,7 @@ from typing import Any
 from graphferry import ops
 from graphferry.exporter.onnx.lists import WITHOUT_HOLES, blank_shape
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.targets import Site
 from graphferry.graph import SequenceType, Shape, TensorType, Value
 from graphferry.graph.dtypes import INT64, DType, zeros
 
@@ -68,8 +69,8 @@ def holes_as_zeros(items: Value) -> Value:
 
 
 @to_onnx(ops.sequence_empty)
-def empty(*, dtype: DType, shape: Shape) -> Value:
-    return node("SequenceEmpty", dtype=dtype)
+def empty(*, dtype: DType, shape: Shape, site: Site) -> Value:
+    return node("SequenceEmpty", dtype=dtype, result=site.result)
 
 
 @to_onnx(ops.sequence_length)
@@ -86,27 +87,27 @@ def resize(items: Value, count: Value) -> Value:
 
 
 @to_onnx(ops.sequence_insert)
-def insert(items: Value, index: Value, x: Value) -> Value:
-    return node("SequenceInsert", items, x, _index(index))
+def insert(items: Value, index: Value, x: Value, *, site: Site) -> Value:
+    return node("SequenceInsert", items, x, _index(index), result=site.result)
 
 
 @to_onnx(ops.sequence_erase)
-def erase(items: Value, index: Value) -> Value:
-    return node("SequenceErase", items, _index(index))
+def erase(items: Value, index: Value, *, site: Site) -> Value:
+    return node("SequenceErase", items, _index(index), result=site.result)
 
 
 @to_onnx(ops.sequence_set)
-def set_item(items: Value, index: Value, x: Value) -> Value:
-    return insert(erase(items, index), index, x)
+def set_item(items: Value, index: Value, x: Value, *, site: Site) -> Value:
+    return insert(erase(items, index, site=site), index, x, site=site)
 
 
 @to_onnx(ops.sequence_unstack)
-def unstack(x: Value) -> Value:
+def unstack(x: Value, *, site: Site) -> Value:
     """By a loop, since SplitToSequence has few dtypes in onnxruntime."""
     return ops.repeat(
         ops.size_of(x, 0),
-        lambda i, items: [node("SequenceInsert", items, ops.gather(x, i))],
-        [node("SequenceEmpty", dtype=x.dtype)],
+        lambda i, items: [node("SequenceInsert", items, ops.gather(x, i), result=site.result)],
+        [node("SequenceEmpty", dtype=x.dtype, result=site.result)],
     )[0]
 
 
@@ -117,35 +118,43 @@ def get(items: Value, index: Value, fallback: Value, dtype: DType, shape: Shape)
 
 
 @to_onnx(ops.sequence_stack)
-def stack(items: Value, fallback: Value, dtype: DType, shape: Shape) -> Value:
-    return stack_written(_filled(items, fallback, shape), fallback, dtype, shape)
+def stack(items: Value, fallback: Value, dtype: DType, shape: Shape, *, site: Site) -> Value:
+    return stack_written(_filled(items, fallback, shape), fallback, dtype, shape, site=site)
 
 
 @to_onnx(ops.sequence_concat)
-def concat(items: Value, fallback: Value, axis: int, dtype: DType, shape: Shape) -> Value:
-    return concat_written(_filled(items, fallback, shape), fallback, axis, dtype, shape)
+def concat(
+    items: Value, fallback: Value, axis: int, dtype: DType, shape: Shape, *, site: Site
+) -> Value:
+    return concat_written(_filled(items, fallback, shape), fallback, axis, dtype, shape, site=site)
 
 
 @to_onnx(WITHOUT_HOLES[ops.sequence_get])
-def get_written(items: Value, index: Value, fallback: Value, **element: Any) -> Value:
-    return node("SequenceAt", items, _index(index))
+def get_written(
+    items: Value, index: Value, fallback: Value, *, site: Site, **element: Any
+) -> Value:
+    return node("SequenceAt", items, _index(index), result=site.result)
 
 
 @to_onnx(WITHOUT_HOLES[ops.sequence_stack])
-def stack_written(items: Value, fallback: Value, dtype: DType, shape: Shape) -> Value:
+def stack_written(
+    items: Value, fallback: Value, dtype: DType, shape: Shape, *, site: Site
+) -> Value:
     def nothing() -> list[Value]:
         sizes = ops.concat(ops.integers([0]), blank_shape(fallback, shape))
         return [ops.broadcast_to(ops.zero(dtype), sizes)]
 
     return ops.cond(
         ops.sequence_length(items) > 0,
-        lambda: [node("ConcatFromSequence", items, axis=0, new_axis=1)],
+        lambda: [node("ConcatFromSequence", items, axis=0, new_axis=1, result=site.result)],
         nothing,
     )[0]
 
 
 @to_onnx(WITHOUT_HOLES[ops.sequence_concat])
-def concat_written(items: Value, fallback: Value, axis: int, dtype: DType, shape: Shape) -> Value:
+def concat_written(
+    items: Value, fallback: Value, axis: int, dtype: DType, shape: Shape, *, site: Site
+) -> Value:
     def nothing() -> list[Value]:
         sizes = blank_shape(fallback, shape)
         axes = ops.arange(0, ops.size_of(sizes), 1)
@@ -154,6 +163,6 @@ def concat_written(items: Value, fallback: Value, axis: int, dtype: DType, shape
 
     return ops.cond(
         ops.sequence_length(items) > 0,
-        lambda: [node("ConcatFromSequence", items, axis=axis)],
+        lambda: [node("ConcatFromSequence", items, axis=axis, result=site.result)],
         nothing,
     )[0]

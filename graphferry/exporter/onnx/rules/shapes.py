@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graphferry import ops
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import expected_types
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import Value
 from graphferry.graph.dtypes import INT64, STRING, is_float
 from graphferry.graph.op import as_value
-from graphferry.graph.types import tensor_type
-from graphferry.ops.indexing import END
+from graphferry.ops.decompositions.windows import cropped, is_all_zero
 from graphferry.ops.rules import Axes, listed, normalize_axes
 
 
@@ -41,14 +38,14 @@ def shape_of(x: Value) -> Value:
 
 
 @to_onnx(ops.ensure_shape, ops.stop_gradient)
-def unchanged(x: Value, **attrs: Any) -> Value:
+def unchanged(x: Value, *, site: Site, **attrs: Any) -> Value:
     # A node of its own holds the shape that later rules rely on.
-    return x if x.type == expected_types()[0] else node("Identity", x)
+    return x if x.type == site.result else node("Identity", x, result=site.result)
 
 
 @to_onnx(ops.reshape)
-def reshape(x: Value, shape: Value) -> Value:
-    sizes: Any = tensor_type(expected_types()[0]).shape
+def reshape(x: Value, shape: Value, *, site: Site) -> Value:
+    sizes: Any = site.shape
     if sizes is not None and None not in sizes:
         shape = ops.constant(sizes, INT64)
     entries = shape.entries() or (None,)
@@ -110,26 +107,21 @@ def arange(start: Value, stop: Value, step: Value) -> Value:
 
 
 @to_onnx(ops.pad)
-def pad(x: Value, widths: Value, fill: Value, mode: str) -> Value:
+def pad(x: Value, widths: Value, fill: Value, mode: str, *, site: Site) -> Value:
     if x.rank == 0:
         return x
     widths = ops.ensure_shape(ops.cast(widths, INT64), (x.rank, 2))
     added, cut = ops.maximum(widths, 0), ops.maximum(-widths, 0)
-    if mode != "constant":
-        x = _cropped(x, cut)
-    if x.dtype != STRING and (mode == "constant" or _is_native(x, added, mode)):
+    x = x if mode == "constant" else cropped(x, cut)
+    if x.dtype == STRING or not (mode == "constant" or _is_native(x, added, mode)):
+        raise Inexpressible("Pad does not cover this mode or dtype")
+    if not is_all_zero(added):
         pads = ops.flatten(ops.transpose(added, (1, 0)))
         value = [scalar(fill)] if mode == "constant" else []
-        result = None if _is_zero(cut) else x.dtype
-        x = x if _is_zero(added) else node("Pad", x, pads, *value, mode=mode, result=result)
-    else:
-        for axis in range(x.ndim):
-            x = x if _is_zero(added[axis]) else _extended(x, axis, added[axis], fill, mode)
-    return _cropped(x, cut) if mode == "constant" else x
-
-
-def _is_zero(x: Value) -> bool:
-    return x.known is not None and not np.any(x.known)
+        x = node(
+            "Pad", x, pads, *value, mode=mode, result=site.result if is_all_zero(cut) else x.dtype
+        )
+    return cropped(x, cut) if mode == "constant" else x
 
 
 def _is_native(x: Value, added: Value, mode: str) -> bool:
@@ -137,30 +129,3 @@ def _is_native(x: Value, added: Value, mode: str) -> bool:
         return mode == "edge"
     # onnxruntime reflects only once.
     return all(max(pair) < (size or 1) for pair, size in zip(added.known, x.shape, strict=True))
-
-
-def _cropped(x: Value, cut: Value) -> Value:
-    if _is_zero(cut):
-        return x
-    stops = ops.select(cut[:, 1] > 0, -cut[:, 1], END)
-    axes = ops.arange(0, ops.size_of(cut, 0), 1)
-    return ops.strided_slice(x, cut[:, 0], stops, ops.full_like(axes, 1), axes)
-
-
-def _extended(x: Value, axis: int, added: Value, fill: Value, mode: str) -> Value:
-    """`x` padded along one axis, by gathering."""
-    size = ops.size_of(x, axis)
-    at = ops.arange(-added[0], size + added[1], 1)
-    if mode == "constant":
-        shape = [1 if other == axis else ops.size_of(x, other) for other in range(x.ndim)]
-        x = ops.concat(x, ops.broadcast_to(scalar(fill), shape), axis=axis)
-        at = ops.select(at < 0, size, ops.minimum(at, size))
-    elif mode == "edge":
-        at = ops.clip(at, 0, size - 1)
-    elif mode == "wrap":
-        at = at % ops.maximum(size, 1)
-    else:
-        repeats_edge = int(mode == "symmetric")
-        period = ops.maximum(2 * (size - 1 + repeats_edge), 1)
-        at = ops.minimum(at % period, period - repeats_edge - at % period)
-    return ops.gather(x, at, axis)

@@ -18,4 +18,4 @@ def regex_full_match(x: Value, pattern: str) -> Value:
 def as_string(x: Value, format: str) -> Value:
     if format != "%d" or not is_integer(x.dtype):
         raise Inexpressible("ONNX fixes the spelling of plain integers only")
-    return node("Cast", x, to=STRING)
+    return node("Cast", x, to=STRING, result=STRING)

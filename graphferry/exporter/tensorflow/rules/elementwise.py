@@ -272,18 +272,7 @@ def leaky_relu(x: Value, alpha: float) -> Value:
 
 @exports(ops.softmax)
 def softmax(x: Value, axis: int) -> Value:
-    if axis == -1 or (x.rank is not None and axis == x.rank - 1):
-        return node("Softmax", x)
-    powers = ops.exp(ops.widened(x) - ops.reduce_max(ops.widened(x), axis, keepdims=True))
-    return ops.cast(powers / ops.reduce_sum(powers, axis, keepdims=True), x.dtype)
-
-
-@exports(ops.log_softmax)
-def log_softmax(x: Value, axis: int) -> Value:
-    """Not LogSoftmax, whose results near zero lose most of their digits."""
-    wide = ops.widened(x)
-    shifted = wide - ops.reduce_max(wide, axis, keepdims=True)
-    is_peak = ops.equal(shifted, 0)
-    others = ops.reduce_sum(ops.select(is_peak, 0, ops.exp(shifted)), axis, keepdims=True)
-    ties = ops.reduce_sum(ops.cast(is_peak, wide.dtype), axis, keepdims=True) - 1
-    return ops.cast(shifted - ops.log1p(others + ties), x.dtype)
+    """`log_softmax` has no such rule, since LogSoftmax's results near zero lose their digits."""
+    if axis != -1 and (x.rank is None or axis != x.rank - 1):
+        raise Inexpressible("Softmax works along the last axis")
+    return node("Softmax", x)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.exporter.tensorflow.nodes import exports
 from graphferry.exporter.tensorflow.rules.reductions import REDUCTIONS
 from graphferry.graph import OPS, Op, Value
@@ -23,7 +23,7 @@ _LATE: dict[Op, str] = {
 
 
 @exports(ops.late_bound)
-def late_bound(*args: Value, op: str, late: Sequence[str], fixed: Sequence[Any]) -> Any:
+def late_bound(*args: Value, op: str, late: Sequence[str], fixed: Sequence[Any], site: Site) -> Any:
     if tuple(late) != (_LATE.get(OPS[op]),):
         raise Inexpressible(f"{op} must have constant {' and '.join(late)}")
-    return exports.rules[OPS[op]](*args[:-1], **dict(fixed), **{late[0]: args[-1]})
+    return exports.export(OPS[op], site, args[:-1], {**dict(fixed), late[0]: args[-1]})

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible, expected_types
+from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.exporter.tensorflow.nodes import exports, node, renames
 from graphferry.exporter.tensorflow.rules.elementwise import common_shape
 from graphferry.graph import TensorType, Value
@@ -109,10 +109,10 @@ def fft(x: Value, axes: Sequence[int], inverse: bool) -> Value:
 
 
 @exports(ops.rfft)
-def rfft(x: Value, axis: int) -> Value:
+def rfft(x: Value, axis: int, *, site: Site) -> Value:
     x = ops.cast(x if axis == -1 else ops.move_axis(x, axis, -1), np.float64)
     result = TensorType(np.complex128, x.shape and (*x.shape[:-1], None))
     length = ops.cast(ops.shape_of(x)[-1:], INT32)
     y = node("RFFT", x, length, Tcomplex=result.dtype, result=result)
     y = y if axis == -1 else ops.move_axis(y, -1, axis)
-    return ops.cast(y, tensor_type(expected_types()[0]).dtype)
+    return ops.cast(y, tensor_type(site.result).dtype)

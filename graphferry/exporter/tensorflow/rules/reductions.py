@@ -69,15 +69,6 @@ def reduce_mean(x: Value, axes: Any, keepdims: bool) -> Value:
     return ops.cast(ops.reduce_sum(wide, axes, keepdims) / ops.cast(count, wide.dtype), x.dtype)
 
 
-@exports(ops.reduce_logsumexp)
-def reduce_logsumexp(x: Value, axes: Any, keepdims: bool) -> Value:
-    wide = ops.widened(x)
-    peak = ops.reduce_max(wide, axes, keepdims=True)
-    peak = ops.select(ops.is_finite(peak), peak, 0)
-    total = ops.log(ops.reduce_sum(ops.exp(wide - peak), axes, keepdims))
-    return ops.cast(total + ops.reshape(peak, ops.shape_of(total)), x.dtype)
-
-
 def _find_extreme(op_type: str, extreme: Op, x: Value, axis: Any, keepdims: bool) -> Value:
     limit_rank(x.rank, 7)
     if is_float(x.dtype):
@@ -89,10 +80,3 @@ def _find_extreme(op_type: str, extreme: Op, x: Value, axis: Any, keepdims: bool
 
 exports(ops.argmax)(partial(_find_extreme, "ArgMax", ops.reduce_max))
 exports(ops.argmin)(partial(_find_extreme, "ArgMin", ops.reduce_min))
-
-
-@exports(ops.sum_to_shape)
-def sum_to_shape(x: Value, shape: Value) -> Value:
-    shape = vector(shape)
-    sizes = ops.concat(ops.broadcast_to(1, [ops.rank_of(x) - ops.size_of(shape)]), shape)
-    return ops.reshape(ops.reduce_sum(x, positions(ops.not_equal(sizes, ops.shape_of(x)))), shape)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from graphferry import ops
-from graphferry.exporter.targets import NATIVE, expected_types
+from graphferry.exporter.targets import NATIVE, Site
 from graphferry.exporter.tensorflow.nodes import exports, node, stored_as
 from graphferry.exporter.tensorflow.rules.shapes import scalar32, vector
 from graphferry.graph import Shape, TensorType, Value, constant
@@ -21,13 +19,9 @@ def check(condition: Value, *details: Value, message: str) -> Value:
     return constant(True)
 
 
-def _handle(op_type: str, *inputs: Any, **attrs: Any) -> Value:
-    return node(op_type, *inputs, result=expected_types()[0], **attrs)
-
-
 @exports(ops.sequence_empty)
-def empty(dtype: DType, shape: Shape) -> Value:
-    return _handle("EmptyTensorList", _OPEN, _OPEN, element_dtype=dtype)
+def empty(dtype: DType, shape: Shape, *, site: Site) -> Value:
+    return node("EmptyTensorList", _OPEN, _OPEN, element_dtype=dtype, result=site.result)
 
 
 @exports(ops.sequence_length)
@@ -36,18 +30,18 @@ def length(items: Value) -> Value:
 
 
 @exports(ops.sequence_resize)
-def resize(items: Value, count: Value) -> Value:
-    return _handle("TensorListResize", items, scalar32(count))
+def resize(items: Value, count: Value, *, site: Site) -> Value:
+    return node("TensorListResize", items, scalar32(count), result=site.result)
 
 
 @exports(ops.sequence_set)
-def set_item(items: Value, index: Value, x: Value) -> Value:
-    return _handle("TensorListSetItem", items, scalar32(index), x)
+def set_item(items: Value, index: Value, x: Value, *, site: Site) -> Value:
+    return node("TensorListSetItem", items, scalar32(index), x, result=site.result)
 
 
 @exports(ops.sequence_unstack)
-def unstack(x: Value) -> Value:
-    return _handle("TensorListFromTensor", x, _OPEN)
+def unstack(x: Value, *, site: Site) -> Value:
+    return node("TensorListFromTensor", x, _OPEN, result=site.result)
 
 
 def _is_length_of(items: Value, index: Value) -> bool:
@@ -70,9 +64,9 @@ def _moved(source: Value, target: Value, start: Value, count: Value, offset: int
 
 
 @exports(ops.sequence_insert)
-def insert(items: Value, index: Value, x: Value) -> Value:
+def insert(items: Value, index: Value, x: Value, *, site: Site) -> Value:
     if _is_length_of(items, index):
-        return _handle("TensorListPushBack", items, x)
+        return node("TensorListPushBack", items, x, result=site.result)
     index, count = ops.cast(scalar32(index), INT64), ops.sequence_length(items)
     longer = ops.sequence_set(ops.sequence_resize(items, count + 1), index, x)
     return _moved(items, longer, index, count - index, 1)
@@ -133,13 +127,13 @@ def concat(items: Value, fallback: Value, axis: int, dtype: DType, shape: Shape)
 
 
 @exports(ops.optional_empty)
-def optional_empty(dtype: DType, shape: Shape, sequence: bool) -> Value:
-    return _handle("OptionalNone")
+def optional_empty(dtype: DType, shape: Shape, sequence: bool, *, site: Site) -> Value:
+    return node("OptionalNone", result=site.result)
 
 
 @exports(ops.optional_of)
-def optional_of(x: Value) -> Value:
-    return _handle("OptionalFromValue", [x])
+def optional_of(x: Value, *, site: Site) -> Value:
+    return node("OptionalFromValue", [x], result=site.result)
 
 
 @exports(ops.optional_has_value)
@@ -148,8 +142,8 @@ def optional_has_value(x: Value) -> Value:
 
 
 @exports(ops.optional_value)
-def optional_value(x: Value) -> Value:
-    (type,) = expected_types()
+def optional_value(x: Value, *, site: Site) -> Value:
+    type = site.result
     shape = type.shape if isinstance(type, TensorType) else ()
     attrs = {"output_types": [stored_as(type)], "output_shapes": [shape]}
     return node("OptionalGetValue", x, result=type, **attrs)

@@ -13,6 +13,7 @@ from graphferry.graph import Shape, TensorType, Value
 from graphferry.graph.dtypes import INT32, INT64, is_integer
 from graphferry.graph.op import as_value
 from graphferry.graph.types import broadcast_shapes
+from graphferry.ops.decompositions.windows import cropped
 from graphferry.ops.rules import listed, normalize_axes
 
 
@@ -127,41 +128,16 @@ def pad(x: Value, widths: Value, fill: Value, mode: str) -> Value:
     widths = ops.cast(widths, INT64)
     if x.rank == 0:
         return x
-    crops = not widths.is_constant or (widths.known < 0).any()
-    added, removed = ops.maximum(widths, 0), ops.maximum(-widths, 0)
-
-    def cropped(y: Value) -> Value:
-        if not crops:
-            return y
-        stops = ops.shape_of(y) - removed[:, 1]
-        return ops.strided_slice(y, removed[:, 0], stops, [1] * x.ndim, range(x.ndim))
-
+    added, cut = ops.maximum(widths, 0), ops.maximum(-widths, 0)
     if mode != "constant":
-        return _extended(cropped(x), added, mode)
+        inner = cropped(x, cut)
+        if mode in ("reflect", "symmetric") and added.is_constant and x.ndim <= 5:
+            room = [1 if size is None else size for size in inner.dims]
+            if (added.known.max(1) < np.add(room, int(mode == "symmetric"))).all():
+                return node("MirrorPad", inner, added, mode=mode.upper())
+        return ops.pad.expand([x, widths, fill], {"mode": mode})
     limit_rank(x.rank, 6)
     result = TensorType(x.dtype, ops.pad.types(x, added, fill, mode).shape)
     if fill.is_constant and x.dtype.kind in "iuf" and not any(fill.known.tobytes()):
-        return cropped(node("Pad", x, added, result=result))
-    return cropped(node("PadV2", x, added, ops.reshape(fill, []), result=result))
-
-
-def _extended(x: Value, widths: Value, mode: str) -> Value:
-    repeats = int(mode == "symmetric")
-    if mode in ("reflect", "symmetric") and widths.is_constant and x.ndim <= 5:
-        room = [1 if size is None else size for size in x.dims]
-        if (widths.known.max(1) < np.add(room, repeats)).all():
-            return node("MirrorPad", x, widths, mode=mode.upper())
-    for axis in range(x.ndim):
-        if widths.is_constant and not widths.known[axis].any():
-            continue
-        size = ops.size_of(x, axis)
-        places = ops.arange(-widths[axis, 0], size + widths[axis, 1], 1)
-        if mode == "edge":
-            places = ops.clip(places, 0, size - 1)
-        elif mode == "wrap":
-            places = places % ops.maximum(size, 1)
-        else:
-            period = ops.maximum(2 * (size - 1 + repeats), 1)
-            places = ops.minimum(places % period, period - repeats - places % period)
-        x = ops.gather(x, places, axis, wrap=False)
-    return x
+        return cropped(node("Pad", x, added, result=result), cut)
+    return cropped(node("PadV2", x, added, ops.reshape(fill, []), result=result), cut)

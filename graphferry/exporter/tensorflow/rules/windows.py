@@ -1,8 +1,7 @@
-"""Convolution and pooling. What TensorFlow's CPU kernels lack is done on copies of the windows."""
+"""Convolution and pooling. What TensorFlow's CPU kernels lack is left to the decompositions."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,19 +9,17 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
+from graphferry.exporter.targets import Inexpressible
 from graphferry.exporter.tensorflow.nodes import exports, made_by, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
 from graphferry.graph import TensorType, Value, composite
-from graphferry.graph.dtypes import FLOAT32, INT32, is_float, is_narrow_float, lowest
+from graphferry.graph.dtypes import FLOAT32, INT32, is_float, lowest
+from graphferry.ops.decompositions.windows import entries_of, group_count, ranked, sizes_of
 from graphferry.ops.pooling import averaged_counts, lowest_finite
-from graphferry.ops.windows import Sweep, gather_windows, plan_sweeps, value_sweeps
+from graphferry.ops.windows import Sweep, plan_sweeps, value_sweeps
 
 _MOST_SPLIT_GROUPS = 64
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-
-
-def _sizes(x: Value) -> list[Any]:
-    return [ops.size_of(x, axis) if size is None else size for axis, size in enumerate(x.dims)]
 
 
 def _are_numbers(*sizes: Any) -> bool:
@@ -67,21 +64,6 @@ def _slide(op_type: str, x: Value, *filters: Value, padding: str, **steps: Seque
     return node(op_type, x, *filters, padding=padding, result=result, **attrs)
 
 
-def _ranked(*values: Value) -> list[Value]:
-    rank = next((x for x in values if x.rank is not None), values[0]).ndim
-    return [ops.ensure_rank(x, rank) for x in values]
-
-
-def _by_group(x: Value, rows: Any, width: Any, groups: Any, depth: Any) -> Value:
-    """`x`, read as [rows, width, groups, depth], as a matrix [rows, width * depth] for each group."""
-    grouped = ops.transpose(ops.reshape(x, [rows, width, groups, depth]), [2, 0, 1, 3])
-    return ops.reshape(grouped, [groups, rows, width * depth])
-
-
-def _group_count(groups: int | None, channels: Any, depth: Any) -> Any:
-    return channels // depth if groups is None else groups
-
-
 @composite("conv_layer", is_registered=False)
 def conv_layer(x: Value, w: Value, bias: Value, /, geometry: Any, activation: Any = None) -> Value:
     """A convolution with its bias and any `activation`, which is an op and its attributes."""
@@ -110,15 +92,16 @@ def conv(
     **geometry: Any,
 ) -> Value:
     """`finish` adds the nodes that have to follow the kernel directly, to be fused with it."""
-    x, w = _ranked(x, w)
-    *window, depth, outputs = _sizes(w)
-    count = _group_count(groups, _sizes(x)[-1], depth)
+    attrs = {"groups": groups, **geometry}
+    x, w = ranked(ops.conv.types(x, w, **attrs), x, w)
+    *window, depth, outputs = sizes_of(w)
+    count = group_count(sizes_of(x)[-1], depth, groups)
     sweeps = value_sweeps(x, window, **geometry)
     strides, dilations = [s.stride for s in sweeps], [s.dilation for s in sweeps]
     if not (
         is_float(x.dtype) and _are_numbers(count) and x.ndim <= 5 and 0 not in (*x.dims, *w.dims)
     ):
-        return finish(_conv_by_product(x, w, count, sweeps, geometry))
+        return finish(ops.conv.expand([x, w], attrs))
     mode = _mode(sweeps, geometry["padding"])
     source, padding = (x, mode) if mode else (_padded(x, sweeps), "VALID")
     if _fuses_wrongly_with_padding(source, padding):
@@ -127,7 +110,7 @@ def conv(
     def finished(y: Value) -> Value:
         if x.dtype != FLOAT32 or None not in x.dims:
             return finish(y)
-        shape = [_sizes(x)[0], *(s.stops for s in sweeps), outputs]
+        shape = [sizes_of(x)[0], *(s.stops for s in sweeps), outputs]
         is_fused = made_by(y, *_CONVOLUTIONS)
         return _in_shape(finish(y), shape) if is_fused else finish(_in_shape(y, shape))
 
@@ -139,7 +122,7 @@ def conv(
             _slide("DepthwiseConv2dNative", source, w, padding=padding, strides=strides)
         )
     if count > _MOST_SPLIT_GROUPS or (x.ndim == 5 and _is_dilated(sweeps)):
-        return finish(_conv_by_product(x, w, count, sweeps, geometry))
+        return finish(ops.conv.expand([x, w], attrs))
     # Groups go one by one, since the kernels that TensorFlow fuses a bias into take only one.
     pairs: Any = [(source, w)]
     if count > 1:
@@ -190,39 +173,20 @@ def _dilated_by_batches(x: Value, w: Value, groups: int, sweeps: Sequence[Sweep]
     ]
 
 
-def _conv_by_product(
-    x: Value, w: Value, groups: Any, sweeps: Sequence[Sweep], geometry: Any
-) -> Value:
-    *window, depth, outputs = _sizes(w)
-    leading, taps = [_sizes(x)[0], *(s.stops for s in sweeps)], math.prod(window)
-    seen = _by_group(gather_windows(x, window, **geometry), math.prod(leading), taps, groups, depth)
-    y = seen @ _by_group(w, taps * depth, 1, groups, outputs // groups)
-    return ops.reshape(ops.transpose(y, [1, 0, 2]), [*leading, outputs])
-
-
-def _entries(shape: Value, rank: int) -> list[Any]:
-    known = shape.entries() or (None,) * rank
-    return [vector(shape)[axis] if size is None else size for axis, size in enumerate(known)]
-
-
 @exports(ops.conv_transpose)
 def conv_transpose(y: Value, w: Value, shape: Value, groups: int | None, **geometry: Any) -> Value:
-    y, w = _ranked(y, w)
-    if is_narrow_float(y.dtype):
-        wide = ops.conv_transpose(ops.widened(y), ops.widened(w), shape, groups=groups, **geometry)
-        return ops.cast(wide, y.dtype)
-    batch, *spatial, channels = _entries(shape, y.ndim)
-    *window, depth, _ = _sizes(w)
-    count = _group_count(groups, channels, depth)
+    y, w = ranked(ops.conv_transpose.types(y, w, shape, groups=groups, **geometry), y, w)
+    batch, *spatial, channels = entries_of(shape, y.ndim)
+    *window, depth, _ = sizes_of(w)
+    count = group_count(channels, depth, groups)
     sweeps = plan_sweeps(spatial, window, **geometry)
     reach = [s.reach for s in sweeps]
     is_native = count == 1 and is_float(y.dtype) and y.ndim <= 5 and 0 not in (*y.dims, *w.dims)
     if not is_native or _is_dilated(sweeps):
-        x = _spread_by_product(y, w, count, sweeps)
-    elif mode := _mode(sweeps, geometry["padding"]):
+        raise Inexpressible("the kernel takes only floats, with no groups or dilation")
+    if mode := _mode(sweeps, geometry["padding"]):
         return _spread(y, w, [batch, *spatial, channels], [s.stride for s in sweeps], mode)
-    else:
-        x = _spread(y, w, [batch, *reach, channels], [s.stride for s in sweeps], "VALID")
+    x = _spread(y, w, [batch, *reach, channels], [s.stride for s in sweeps], "VALID")
     ends = [[-s.before, s.before + s.size - s.reach] for s in sweeps]
     return ops.pad(x, ops.integers([[0, 0], *ends, [0, 0]]), 0)
 
@@ -236,35 +200,6 @@ def _spread(y: Value, w: Value, shape: list[Any], strides: list[int], padding: s
     attrs = {"strides": [1, *strides, 1], "padding": padding}
     result = TensorType(y.dtype, sizes.entries())
     return node(op_type, ops.cast(sizes, INT32), w, y, result=result, **attrs)
-
-
-def _spread_by_product(y: Value, w: Value, groups: Any, sweeps: Sequence[Sweep]) -> Value:
-    """Add what each tap of each window contributes, over the reach of the windows."""
-    *window, depth, outputs = _sizes(w)
-    batch, taps, stops = _sizes(y)[0], math.prod(window), math.prod(s.stops for s in sweeps)
-    rows = _by_group(y, batch * stops, 1, groups, outputs // groups)
-    parts = rows @ ops.matrix_transpose(_by_group(w, taps * depth, 1, groups, outputs // groups))
-    parts = ops.transpose(ops.reshape(parts, [groups, batch, stops * taps, depth]), [2, 1, 0, 3])
-    reach = [ops.maximum(s.reach, 0) for s in sweeps]
-    size = math.prod(reach)
-    places = ops.reshape(ops.arange(0, size, 1), [1, *reach, 1])
-    steps = {"strides": [s.stride for s in sweeps], "dilations": [s.dilation for s in sweeps]}
-    targets = ops.reshape(gather_windows(places, window, **steps), [stops * taps, 1])
-    blank = ops.broadcast_to(ops.zero(y.dtype), [size, batch, groups, depth])
-    summed = ops.move_axis(ops.scatter_nd(blank, targets, parts, "add", wrap=False), 1, 0)
-    return ops.reshape(summed, [batch, *reach, groups * depth])
-
-
-@exports(ops.conv_filter_grad)
-def conv_filter_grad(
-    x: Value, y: Value, shape: Value, groups: int | None, **geometry: Any
-) -> Value:
-    x, y = _ranked(x, y)
-    *window, depth, outputs = sizes = _entries(shape, x.ndim)
-    count, rows = _group_count(groups, _sizes(x)[-1], depth), math.prod(_sizes(y)[:-1])
-    seen = _by_group(gather_windows(x, window, **geometry), rows, math.prod(window), count, depth)
-    w = ops.matrix_transpose(seen) @ _by_group(y, rows, 1, count, outputs // count)
-    return ops.reshape(ops.transpose(w, [1, 0, 2]), sizes)
 
 
 def _pools_natively(x: Value, sweeps: Sequence[Sweep]) -> bool:
@@ -283,15 +218,14 @@ def _pool(op_type: str, x: Value, sweeps: Sequence[Sweep], padding: str) -> Valu
 def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
     sweeps, floor = value_sweeps(x, window, **geometry), lowest_finite(x.dtype)
+    if not _pools_natively(x, sweeps):
+        raise Inexpressible("MaxPool does not cover this form")
     if not finite and is_float(x.dtype):
         reached = ops.max_pool(ops.cast(x >= floor, FLOAT32), window, **geometry) > 0
         return ops.select(reached, ops.max_pool(x, window, **geometry), lowest(x.dtype))
-    if is_float(x.dtype) and (x.ndim > 4 or not _pools_natively(x, sweeps)):
+    if is_float(x.dtype) and x.ndim > 4:
         # Only the kernel for two axes passes over NaN.
         x = ops.select(x > floor, x, floor)
-    if not _pools_natively(x, sweeps):
-        seen = gather_windows(x, window, floor, **geometry)
-        return ops.reduce_max(seen, range(len(window) + 1, 2 * len(window) + 1))
     if mode := _mode(sweeps, geometry["padding"], geometry["ceil_mode"]):
         return _pool("MaxPool", x, sweeps, mode)
     return _pool("MaxPool", _padded(x, sweeps, floor, geometry["ceil_mode"]), sweeps, "VALID")
@@ -303,12 +237,10 @@ def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometr
     sweeps, ceil_mode = value_sweeps(x, window, **geometry), geometry["ceil_mode"]
     mode = _mode(sweeps, geometry["padding"], ceil_mode)
     if not _pools_natively(x, sweeps):
-        seen = gather_windows(x, window, **geometry)
-        y = ops.reduce_mean(seen, range(len(window) + 1, 2 * len(window) + 1))
-    elif mode == "VALID" or (mode and not count_include_pad):
+        raise Inexpressible("AvgPool does not cover this form")
+    if mode == "VALID" or (mode and not count_include_pad):
         return ops.cast(_pool("AvgPool", x, sweeps, mode), dtype)
-    else:
-        y = _pool("AvgPool", _padded(x, sweeps, 0, ceil_mode), sweeps, "VALID")
+    y = _pool("AvgPool", _padded(x, sweeps, 0, ceil_mode), sweeps, "VALID")
     if count_include_pad and not ceil_mode:
         return ops.cast(y, dtype)
     # So far, each mean is over a whole window.

@@ -1,4 +1,4 @@
-"""Special functions in terms of simpler ops. Except for `erfc`, they expect float64."""
+"""Special functions in terms of simpler ops."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT64, Array
+from graphferry.ops.decompositions.elementary import for_reals
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 """B2, B4... for the asymptotic series, which are used from `_SHIFT` up."""
@@ -37,6 +38,7 @@ def _fitted(function: Callable[[Array], Array], x: Value, degree: int, middle: f
     return _polynomial(coefficients.tolist(), 1 - 2 * middle / (x + middle))
 
 
+@for_reals(ops.erfc)
 def erfc(x: Value) -> Value:
     from scipy.special import erfcx
 
@@ -46,6 +48,7 @@ def erfc(x: Value) -> Value:
     return ops.select(x < 0, 2 - tail, tail)
 
 
+@for_reals(ops.erf)
 def erf(x: Value) -> Value:
     taylor = [
         2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(12)
@@ -54,6 +57,7 @@ def erf(x: Value) -> Value:
     return ops.select(abs(x) < 0.5, x * _polynomial(taylor, x * x), far)
 
 
+@for_reals(ops.erfinv, FLOAT64)
 def erfinv(x: Value) -> Value:
     """Winitzki's estimate (2008), refined by Halley's method."""
     size = abs(x)
@@ -67,12 +71,14 @@ def erfinv(x: Value) -> Value:
     return ops.sign(x) * ops.select(ops.equal(size, 1), math.inf, y)
 
 
+@for_reals(ops.bessel_i0e, FLOAT64)
 def bessel_i0e(x: Value) -> Value:
     from scipy.special import i0e
 
     return _fitted(lambda z: i0e(z) * np.sqrt(1 + z), abs(x), 32, 4.0) / ops.sqrt(1 + abs(x))
 
 
+@for_reals(ops.bessel_i1e, FLOAT64)
 def bessel_i1e(x: Value) -> Value:
     from scipy.special import i1e
 
@@ -85,6 +91,7 @@ def _is_pole(x: Value) -> Value:
     return (x <= 0) & ops.equal(x, ops.floor(x))
 
 
+@for_reals(ops.lgamma, FLOAT64)
 def lgamma(x: Value) -> Value:
     size = abs(x)
     small = ops.minimum(size, _SHIFT)
@@ -99,6 +106,7 @@ def lgamma(x: Value) -> Value:
     return ops.select(_is_pole(x), math.inf, ops.select(x < 0, reflected, y))
 
 
+@for_reals(ops.digamma, FLOAT64)
 def digamma(x: Value) -> Value:
     start = ops.select(x < 0, 1 - x, x)
     z = start + _SHIFT
@@ -110,6 +118,7 @@ def digamma(x: Value) -> Value:
     return ops.select(ops.equal(x, 0), -math.inf, ops.select(_is_pole(x), math.nan, y))
 
 
+@for_reals(ops.zeta, FLOAT64)
 def zeta(s: Value, q: Value) -> Value:
     """The first terms one by one, and the rest by the Euler-Maclaurin formula."""
     is_summed = (s > 1) & ~_is_pole(q) & ((q > 0) | ops.equal(s, ops.floor(s)))
@@ -130,6 +139,7 @@ def zeta(s: Value, q: Value) -> Value:
     return ops.select(is_infinite, math.inf, ops.select(is_summed, total, math.nan))
 
 
+@for_reals(ops.polygamma, FLOAT64)
 def polygamma(n: Value, x: Value) -> Value:
     size = ops.exp(ops.lgamma(n + 1)) * ops.zeta(n + 1, x)
     higher = ops.select(ops.equal(n % 2, 0), -size, size)
@@ -182,14 +192,17 @@ def _where_defined(a: Value, x: Value, tail: Value) -> Value:
     return ops.select((a > 0) & (x >= 0), tail, math.nan)
 
 
+@for_reals(ops.igamma, FLOAT64)
 def igamma(a: Value, x: Value) -> Value:
     return ops.select(ops.equal(x, 0), 0, _where_defined(a, x, _gamma_tails(a, x)[0]))
 
 
+@for_reals(ops.igammac, FLOAT64)
 def igammac(a: Value, x: Value) -> Value:
     return _where_defined(a, x, _gamma_tails(a, x)[1])
 
 
+@for_reals(ops.betainc, FLOAT64)
 def betainc(a: Value, b: Value, x: Value) -> Value:
     """The continued fraction converges quickly below the mean; above it, the tails swap."""
     is_ordinary = (a > 0) & (b > 0) & (a + b < math.inf) & (x > 0) & (x < 1)

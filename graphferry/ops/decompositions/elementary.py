@@ -1,4 +1,4 @@
-"""Elementary functions in terms of simpler ops, for targets that lack them or one of their dtypes."""
+"""Arithmetic and elementary functions in terms of simpler ops."""
 
 from __future__ import annotations
 
@@ -6,31 +6,37 @@ import math
 from collections.abc import Callable
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible
-from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT32, DType, is_complex
+from graphferry.graph import Op, Value
+from graphferry.graph.dtypes import FLOAT32, DType, is_float
+from graphferry.graph.op import F
+from graphferry.ops.rules import require
 
-_HUGE = 1e150
-"""Beyond this, a float64 square may overflow, and adding one to it changes nothing."""
-
-
-def widening(function: Callable[..., Value], dtype: DType = FLOAT32) -> Callable[..., Value]:
-    """`function` of real inputs, computed in at least `dtype` and rounded once."""
-
-    def rule(*inputs: Value) -> Value:
-        own = inputs[0].dtype
-        if is_complex(own):
-            raise Inexpressible("it has no form for complex numbers")
-        wide = dtype if own.itemsize < dtype.itemsize else own
-        return ops.cast(function(*(ops.cast(x, wide) for x in inputs)), own)
-
-    return rule
+_HUGE = 1e18
+"""Beyond this, a float32 square may overflow, and adding one to it changes nothing."""
 
 
+def for_reals(op: Op, least: DType = FLOAT32) -> Callable[[F], F]:
+    """Make the decorated function `op`'s decomposition for floats, computed in `least` or wider."""
+
+    def define(function: F) -> F:
+        @op.define_decomposition
+        def decomposition(*inputs: Value) -> Value:
+            require(inputs[0], "f")
+            own = inputs[0].dtype
+            wide = least if own.itemsize < least.itemsize else own
+            return ops.cast(function(*(ops.cast(x, wide) for x in inputs)), own)
+
+        return function
+
+    return define
+
+
+@for_reals(ops.expm1)
 def expm1(x: Value) -> Value:
     return ops.tanh(0.5 * x) * (ops.exp(x) + 1)
 
 
+@for_reals(ops.log1p)
 def log1p(x: Value) -> Value:
     # The quotient makes up for the rounding of the sum.
     total = 1 + x
@@ -38,6 +44,7 @@ def log1p(x: Value) -> Value:
     return ops.select(is_itself, x, ops.log(total) * (x / (total - 1)))
 
 
+@for_reals(ops.softplus)
 def softplus(x: Value) -> Value:
     return ops.maximum(x, 0) + ops.log1p(ops.exp(-abs(x)))
 
@@ -47,6 +54,7 @@ def _polarity(x: Value) -> Value:
     return ops.sign(x + 1 / x)
 
 
+@for_reals(ops.atan2)
 def atan2(y: Value, x: Value) -> Value:
     rise, run = abs(y), abs(x)
     # Two zeros, or two infinities, have no quotient.
@@ -55,60 +63,75 @@ def atan2(y: Value, x: Value) -> Value:
     return ops.select(_polarity(x) < 0, math.pi - angle, angle) * _polarity(y)
 
 
+@for_reals(ops.tan)
 def tan(x: Value) -> Value:
     return ops.sin(x) / ops.cos(x)
 
 
-def atan(x: Value) -> Value:
-    """For float64: the float32 result, plus the tangent of its error."""
-    x = ops.clip(x, -_HUGE, _HUGE)
-    guess = ops.cast(ops.atan(ops.cast(x, FLOAT32)), x.dtype)
-    sin, cos = ops.sin(guess), ops.cos(guess)
-    return guess + (x * cos - sin) / (cos + x * sin)
-
-
+@for_reals(ops.asin)
 def asin(x: Value) -> Value:
     return ops.atan(x / ops.sqrt((1 - x) * (1 + x)))
 
 
+@for_reals(ops.acos)
 def acos(x: Value) -> Value:
     return 2 * ops.atan(ops.sqrt((1 - x) / (1 + x)))
 
 
+@for_reals(ops.cosh)
 def cosh(x: Value) -> Value:
     # In two halves, since exp overflows a little before cosh does.
     root = ops.exp(0.5 * abs(x))
     return 0.5 * root * root + 0.5 / root / root
 
 
+@for_reals(ops.sinh)
 def sinh(x: Value) -> Value:
     return ops.tanh(x) * ops.cosh(x)
 
 
+@for_reals(ops.asinh)
 def asinh(x: Value) -> Value:
     size = abs(x)
     moderate = ops.log1p(size + x * x / (1 + ops.sqrt(1 + x * x)))
     return ops.sign(x) * ops.select(size > _HUGE, ops.log(size) + math.log(2), moderate)
 
 
+@for_reals(ops.acosh)
 def acosh(x: Value) -> Value:
     moderate = ops.log1p(x - 1 + ops.sqrt(x - 1) * ops.sqrt(x + 1))
     return ops.select(x > _HUGE, ops.log(x) + math.log(2), moderate)
 
 
+@for_reals(ops.atanh)
 def atanh(x: Value) -> Value:
     return 0.5 * (ops.log1p(x) - ops.log1p(-x))
 
 
-def integer_power(base: Value, exponent: Value) -> Value:
-    """By repeated squaring, which wraps around as the core does."""
+@ops.not_equal.define_decomposition
+def not_equal(a: Value, b: Value) -> Value:
+    return ~ops.equal(a, b)
 
-    def step(result: Value, square: Value, rest: Value) -> list[Value]:
-        return [ops.select(rest % 2 > 0, result * square, result), square * square, rest / 2]
 
-    state = [ops.full_like(base + exponent, 1), base, exponent]
-    if exponent.known is None:
-        return ops.while_loop(lambda _, __, rest: ops.reduce_any(rest > 0), step, state)[0]
-    for _ in range(int(exponent.known.max(initial=0)).bit_length()):
-        state = step(*state)
-    return state[0]
+@ops.floor_div.define_decomposition
+def floor_div(a: Value, b: Value) -> Value:
+    if is_float(a.dtype):
+        return ops.floor(a / b)
+    if a.dtype.kind == "u":
+        return a / b
+    return a / b - ops.cast(ops.not_equal(a % b, ops.truncate_mod(a, b)), a.dtype)
+
+
+@ops.floor_mod.define_decomposition
+def floor_mod(a: Value, b: Value) -> Value:
+    rest = ops.truncate_mod(a, b)
+    return (
+        rest
+        if a.dtype.kind == "u"
+        else ops.select(ops.sign(rest) * ops.sign(b) < 0, rest + b, rest)
+    )
+
+
+@for_reals(ops.sigmoid)
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + ops.exp(-x))

@@ -1,4 +1,4 @@
-"""Linear systems and determinants. ONNX has only `Det`; the rest are loops over rows."""
+"""Linear systems, determinants and factorisations of real matrices, as loops over rows."""
 
 from __future__ import annotations
 
@@ -7,19 +7,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
-from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, INT64, is_complex
+from graphferry.graph.dtypes import FLOAT64, INT64
 from graphferry.ops.rules import require
 
 
 def _for_each_row(x: Value, step: Callable[..., Sequence[Value]], *state: Value) -> list[Value]:
     """Replace `state` by `step(k, *state)` for each row number of the square matrices `x`."""
-    if is_complex(x.dtype):
-        raise Inexpressible("it has no form for complex numbers")
-    refuse_narrow_floats(x)
+    require(x, "f")
     size = ops.size_of(x, -1)
 
     def body(k: Value, *values: Value) -> list[Value]:
@@ -63,20 +58,18 @@ def _factored(x: Value) -> list[Value]:
     return _for_each_row(x, step, x, order, ops.broadcast_to(ops.constant(1, x.dtype), shape[:-2]))
 
 
-@to_onnx(ops.lu)
-def lu(x: Value) -> list[Value]:
-    return _factored(x)[:2]
+@ops.lu.define_decomposition
+def lu(x: Value) -> tuple[Value, ...]:
+    return tuple(_factored(x)[:2])
 
 
-@to_onnx(ops.determinant)
+@ops.determinant.define_decomposition
 def determinant(x: Value) -> Value:
-    if x.dtype != FLOAT64:
-        return node("Det", x)
     factors, _, sign = _factored(x)
     return sign * ops.reduce_prod(ops.diagonal(factors), -1)
 
 
-@to_onnx(ops.log_determinant)
+@ops.log_determinant.define_decomposition
 def log_determinant(x: Value) -> tuple[Value, Value]:
     factors, _, sign = _factored(x)
     pivots = ops.diagonal(factors)
@@ -87,7 +80,7 @@ def _with_batch_of(b: Value, a: Value) -> Value:
     return ops.broadcast_to(b, ops.concat(ops.shape_of(a)[:-2], [1, 1]))
 
 
-@to_onnx(ops.triangular_solve)
+@ops.triangular_solve.define_decomposition
 def triangular_solve(a: Value, b: Value, lower: bool) -> Value:
     at = _numbers(a)[:, None]
 
@@ -100,9 +93,9 @@ def triangular_solve(a: Value, b: Value, lower: bool) -> Value:
     return _for_each_row(a, step, _with_batch_of(b, a))[0]
 
 
-@to_onnx(ops.solve)
+@ops.solve.define_decomposition
 def solve(a: Value, b: Value) -> Value:
-    refuse_narrow_floats(a)
+    require(a, "f")
     factors, order = ops.lu(a)
     b = _with_batch_of(b, a)
     b = ops.gather_elements(b, ops.broadcast_to(order[..., None], ops.shape_of(b)), -2)
@@ -110,7 +103,7 @@ def solve(a: Value, b: Value) -> Value:
     return ops.triangular_solve(factors, ops.triangular_solve(unit, b), lower=False)
 
 
-@to_onnx(ops.cholesky)
+@ops.cholesky.define_decomposition
 def cholesky(x: Value) -> Value:
     at = _numbers(x)
 
@@ -124,8 +117,8 @@ def cholesky(x: Value) -> Value:
     return ops.band_part(ops.select(is_definite, factor, np.nan), -1, 0)
 
 
-@to_onnx(ops.qr)
-def qr(x: Value, full: bool) -> list[Value]:
+@ops.qr.define_decomposition
+def qr(x: Value, full: bool) -> tuple[Value, Value]:
     """Householder reflections with LAPACK's signs, applied to `x` and an identity beside it."""
     require(x, "f")
     rows, columns = ops.size_of(x, -2), ops.size_of(x, -1)
@@ -146,10 +139,10 @@ def qr(x: Value, full: bool) -> list[Value]:
 
     work = ops.cast(ops.repeat(count, step, [start])[0], x.dtype)
     work = work if full else work[..., :count, :]
-    return [ops.matrix_transpose(work[..., columns:]), ops.band_part(work[..., :columns], 0, -1)]
+    return ops.matrix_transpose(work[..., columns:]), ops.band_part(work[..., :columns], 0, -1)
 
 
-@to_onnx(ops.singular_values)
+@ops.singular_values.define_decomposition
 def singular_values(x: Value) -> Value:
     """Jacobi's one-sided method: turn pairs of columns, round robin, until all are orthogonal."""
     require(x, "f")
