@@ -150,7 +150,7 @@ def test_state_is_compared_over_several_runs(target, monkeypatch):
 
 def test_a_faulty_import_is_named_with_a_command_that_saves_the_node(monkeypatch):
     saved(dense("Softsign(a)"), "m.onnx")
-    monkeypatch.setattr(ops.softsign, "function", lambda x, /: x / (1.001 + abs(x)))
+    monkeypatch.setattr(ops.softsign, "decomposition", lambda x, /: x / (1.001 + abs(x)))
     outcome = cli("convert m.onnx -o m.ferry", 1)
     assert outcome["report"]["first_divergence"]["node"] == "b"
     (command,) = (step for step in outcome["next"] if step.startswith("  graphferry"))
