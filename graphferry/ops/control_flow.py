@@ -177,11 +177,6 @@ def while_regions(condition: Graph, body: Graph) -> tuple[Region, Region]:
     )
 
 
-def _loop_inputs(inputs: Sequence[Any], condition: Graph, body: Graph) -> tuple[Any, Any, Any]:
-    count, split = len(body.outputs), len(condition.inputs)
-    return inputs[:count], inputs[count:split], inputs[split:]
-
-
 def _while_types(*inputs: Value, condition: Graph, body: Graph) -> tuple[Type, ...]:
     require(condition.outputs[0], "b")
     return tuple(value.type for value in body.inputs[: len(body.outputs)])
@@ -190,11 +185,11 @@ def _while_types(*inputs: Value, condition: Graph, body: Graph) -> tuple[Type, .
 def _while_rebuild(
     inline: Inline, *inputs: Value, condition: Graph, body: Graph
 ) -> tuple[Value, ...]:
-    initial, tested, used = _loop_inputs(inputs, condition, body)
+    test, loop = while_regions(condition, body)
     return while_loop(
-        lambda *state: inline(condition, [*state, *tested])[0],
-        lambda *state: inline(body, [*state, *used]),
-        initial,
+        lambda *state: inline(condition, [*state, *test.captures(inputs)])[0],
+        lambda *state: inline(body, [*state, *loop.captures(inputs)]),
+        loop.initial(inputs),
     )
 
 
@@ -210,8 +205,9 @@ def _while_rebuild(
 )
 def while_op(*inputs: Any, condition: Runner, body: Runner) -> Any:
     """Each subgraph takes the state and then its own captures."""
-    state, tested, used = _loop_inputs(inputs, condition.graph, body.graph)
-    regions = while_regions(condition.graph, body.graph)
+    test, loop = regions = while_regions(condition.graph, body.graph)
+    state: Sequence[Any] = loop.initial(inputs)
+    tested, used = test.captures(inputs), loop.captures(inputs)
     with LoopGuard(lambda: (*state, *tested, *used), regions) as guard:
         while condition(*state, *tested)[0].item():
             guard.step()

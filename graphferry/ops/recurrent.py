@@ -48,6 +48,14 @@ def _gates(z: Value, state: Value, count: int) -> tuple[Value, ...]:
     return ops.split(z, [ops.size_of(state, -1)] * count, -1)
 
 
+def reorder_gates(x: Value, order: Sequence[int]) -> Value:
+    """`x` with the equal blocks of its last axis in another order."""
+    if list(order) == sorted(order):
+        return x
+    blocks = ops.split(x, [ops.size_of(x, -1) // len(order)] * len(order), -1)
+    return ops.concat(*(blocks[position] for position in order), axis=-1)
+
+
 def _fixed(x: Value) -> Any:
     """The contents of `x`, if they can never be replaced or trained."""
     return x.known if x.is_constant and not x.is_weight else None

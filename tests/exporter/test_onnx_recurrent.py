@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -226,3 +227,47 @@ def test_near_misses_stay_loops(name, build, tmp_path):
     counts, run = exported(model, tmp_path)
     assert counts == (0, 0, 1)
     assert_same(run(*arrays()), Runner(model.program.graph)(*arrays()))
+
+
+ONNX_CELL = """
+    a = MatMul (row, w)  b = MatMul (h, r)  z = Add (a, b)
+    i, f, g, o = Split <axis = 1> (z)
+    si = Sigmoid (i)  sf = Sigmoid (f)  tg = Tanh (g)  so = Sigmoid (o)
+    kept = Mul (sf, c)  added = Mul (si, tg)  c2 = Add (kept, added)
+    tc = Tanh (c2)  h2 = Mul (so, tc)  y = Identity (h2)"""
+ONNX_LOOPS = {
+    "Scan": f"""hn, cn, ys = Scan (h0, c0, x) <num_scan_inputs = 1,
+        body = b (float[2, 4] h, float[2, 4] c, float[2, 3] row)
+        => (float[2, 4] h2, float[2, 4] c2, float[2, 4] y) {{ {ONNX_CELL} }}>""",
+    "Loop": f"""n = Shape <end = 1> (x)  hn, cn, ys = Loop (n, , h0, c0) <
+        body = b (int64 t, bool go, float[2, 4] h, float[2, 4] c)
+        => (bool on, float[2, 4] h2, float[2, 4] c2, float[2, 4] y)
+        {{ on = Identity (go)  row = Gather (x, t)  {ONNX_CELL} }}>""",
+}
+
+
+@pytest.mark.parametrize("name", ONNX_LOOPS)
+def test_onnx_loops_become_operators(name, tmp_path):
+    source = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[T, 2, 3] x, float[2, 4] h0, float[2, 4] c0)
+        => (float[T, 2, 4] ys, float[2, 4] hn, float[2, 4] cn) {{ {ONNX_LOOPS[name]} }}""")
+    for title, rows in (("w", 3), ("r", UNITS)):
+        source.graph.initializer.append(onnx.numpy_helper.from_array(weight(rows, 16).known, title))
+    feeds = dict(zip(("x", "h0", "c0"), arrays(), strict=True))
+    expected = onnxruntime.InferenceSession(source.SerializeToString()).run(None, feeds)
+    counts, run = exported(model := gf.load(source), tmp_path)
+    assert counts == (1, 0, 0)
+    assert_same(run(*arrays()), expected)
+    assert_same(model(*arrays()), expected)
+
+
+def test_a_layer_keeps_the_nans_within_its_lengths(tmp_path):
+    def function(x, h, c):
+        weights = weight(3, 16), weight(UNITS, 16), weight(16)
+        return ops.lstm(x, *weights, h, c, ops.zero(x.dtype), np.array([4, 2]), reverse=True)
+
+    model, given = with_fixed_sizes(function), arrays()
+    given[0][2, :, 0] = np.nan
+    counts, run = exported(model, tmp_path)
+    assert counts == (1, 0, 0)
+    assert_same(run(*given), Runner(model.program.graph)(*given))

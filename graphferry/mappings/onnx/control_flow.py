@@ -53,9 +53,10 @@ def loop(
 ) -> list[Value]:
     split = len(initial)
     first = constant(True) if going is None else ops.scalar(going)
+    bound = None if most is None else ops.scalar(most)
 
     def condition(i: Value, is_going: Value, *carried: Value) -> Value:
-        return is_going if most is None else is_going & (i < ops.scalar(most))
+        return is_going if bound is None else is_going & (i < bound)
 
     def run_body(i: Value, is_going: Value, *state: Value) -> list[Value]:
         return body(*map(_in_declared_rank, (i, is_going), [*body.input_types, None, None]), *state)
@@ -89,7 +90,7 @@ def loop(
     ]
 
 
-@onnx_op("Scan", since=9)
+@onnx_op("Scan", since=9, op=ops.scan_op)
 def scan(
     *inputs: Value,
     body: Subgraph,

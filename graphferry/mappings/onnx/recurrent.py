@@ -13,7 +13,7 @@ from graphferry.graph.dtypes import INT64
 from graphferry.mappings import onnx_op
 from graphferry.mappings.table import choice
 from graphferry.ops.indexing import END
-from graphferry.ops.recurrent import Activation
+from graphferry.ops.recurrent import Activation, reorder_gates
 
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
@@ -91,12 +91,6 @@ class _Layer:
             tensor = ops.ensure_rank(tensor, 3)
             return ops.move_axis(tensor, 0, 1) if is_batch_first else tensor
 
-        def reordered(matrix: Value) -> Value:
-            if list(gate_order) == sorted(gate_order):
-                return matrix
-            gates = ops.split(matrix, [units] * len(gate_order), 1)
-            return ops.concat(*(gates[gate] for gate in gate_order), axis=1)
-
         def zeros(*shape: Any) -> Value:
             return ops.broadcast_to(ops.zero(x.dtype), shape)
 
@@ -115,8 +109,8 @@ class _Layer:
             one_direction(
                 index,
                 x,
-                *(reordered(ops.matrix_transpose(matrices[index])) for matrices in (w, r)),
-                reordered(biases[index]),
+                *(reorder_gates(ops.matrix_transpose(each[index]), gate_order) for each in (w, r)),
+                reorder_gates(biases[index], gate_order),
                 *(state[index] for state in states),
                 constant(END, INT64) if lengths is None else lengths,
                 reverse=reversals[index],

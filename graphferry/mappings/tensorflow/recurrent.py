@@ -12,18 +12,11 @@ from graphferry.graph.dtypes import INT64
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.table import choice
 from graphferry.mappings.tensorflow.strings import sparse_rows
+from graphferry.ops.recurrent import reorder_gates
 
 _ICFO, _IFCO = (0, 2, 1, 3), (0, 1, 2, 3)
 """Where a source keeps the input, forget, candidate and output gates."""
 _CUDNN_GATES = {"lstm": _IFCO, "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
-
-
-def _reordered(x: Value, order: Sequence[int]) -> Value:
-    """`x` with the equal blocks of its last axis in another order."""
-    if list(order) == sorted(order):
-        return x
-    blocks = ops.split(x, [ops.size_of(x, -1) // len(order)] * len(order), -1)
-    return ops.concat(*(blocks[position] for position in order), axis=-1)
 
 
 def _lstm_weights(
@@ -35,7 +28,8 @@ def _lstm_weights(
 ) -> tuple[Value, Value, Value, Value]:
     """The `w`, `r`, `bias` and `peepholes` of `ops.lstm`."""
     kernel, *peepholes, bias = weights
-    kernel, bias, features = _reordered(kernel, order), _reordered(bias, order), ops.size_of(x, -1)
+    kernel, bias = reorder_gates(kernel, order), reorder_gates(bias, order)
+    features = ops.size_of(x, -1)
     if forget_bias:
         extra = ops.constant([[0], [forget_bias], [0], [0]], bias.dtype)
         bias = ops.flatten(ops.reshape(bias, [4, -1]) + extra)
@@ -97,7 +91,7 @@ _map_block_lstm("BlockLSTMV2", _IFCO)
 def gru_cell(
     x: Value, h: Value, w_gates: Value, w_candidate: Value, b_gates: Value, b_candidate: Value
 ) -> tuple[Value, ...]:
-    w_gates, b_gates = _reordered(w_gates, (1, 0)), _reordered(b_gates, (1, 0))
+    w_gates, b_gates = reorder_gates(w_gates, (1, 0)), reorder_gates(b_gates, (1, 0))
     features = ops.size_of(x, -1)
     w = ops.concat(w_gates[:features], w_candidate[:features], axis=1)
     z = x @ w + ops.concat(b_gates, b_candidate)
@@ -119,10 +113,10 @@ def _cudnn_weights(
     ops.check(ops.equal(ops.size_of(params), needed), needed, message=message)
     *flat, biases = ops.split(ops.flatten(params), sizes)
     matrices = [
-        _reordered(ops.transpose(ops.reshape(matrix, [rows, size]), (1, 0)), order)
+        reorder_gates(ops.transpose(ops.reshape(matrix, [rows, size]), (1, 0)), order)
         for matrix, size in zip(flat, columns, strict=True)
     ]
-    biases = _reordered(ops.reshape(biases, [len(widths), 2, rows]), order)
+    biases = reorder_gates(ops.reshape(biases, [len(widths), 2, rows]), order)
     return [(matrices[2 * n], matrices[2 * n + 1], biases[n]) for n in range(len(widths))]
 
 

@@ -36,17 +36,21 @@ def trip_count(inputs: Sequence[Value], condition: Graph, body: Graph) -> Value 
     """The number of steps of a `while`, if its condition only holds counters below fixed bounds."""
     test, _ = ops.while_regions(condition, body)
     outer = dict(zip(condition.inputs, test.arguments(inputs), strict=True))
-    counters, counts = [test.state[position] for position in _counters(body)], []
+    counters, counts = [test.state[position] for position in _counters(body)], {}
     for term in conjuncts(condition.outputs[0]):
+        if term.shape == () and term.entries() == (True,):
+            continue
         if (less := term.made_by(ops.less)) is None:
             return None
         counter, bound = less.inputs
         is_fixed = bound.shape == () and (bound.is_constant or bound in test.captured)
         if counter not in counters or not is_fixed:
             return None
-        counts.append(_distance(outer[counter], outer.get(bound, bound)))
+        # Keras counts twice, from zero to the same bound.
+        first, bound = outer[counter], outer.get(bound, bound)
+        counts[first.entries() if first.is_constant else first, bound] = _distance(first, bound)
     has_effect = any(node.has_effect for node in condition.nodes)
-    return None if has_effect else reduce(ops.minimum, counts)
+    return reduce(ops.minimum, counts.values()) if counts and not has_effect else None
 
 
 def _distance(first: Value, bound: Value) -> Value:

@@ -179,7 +179,7 @@ def _as_layer(found: Match, rewriter: Rewriter) -> Sequence[Value]:
         # The loop's sums would spread a batch of one over that of the state.
         batch = ops.size_of(x, 1)
         if x.dims[1] in (None, 1):
-            for state in states:
+            for state in dict.fromkeys(states):
                 batch = ops.select(ops.equal(batch, 1), ops.size_of(state, 0), batch)
         rows = ops.broadcast_to(x, [ops.size_of(x, 0), batch, len(w)])
         if cell.op is ops.lstm:

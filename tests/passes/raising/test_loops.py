@@ -11,6 +11,7 @@ from graphferry.passes.lowering import simplify
 from tests.ops.test_scans import traced
 
 X = np.arange(8, dtype=np.float32).reshape(4, 2)
+W = X[:2] / 4
 ROWS, COUNT = gf.TensorType("float32", (None, None)), gf.TensorType("int64", ())
 
 
@@ -79,3 +80,18 @@ def test_a_trip_count_does_not_overflow():
     assert list(model(np.int64(1), np.int64(limits.min))) == [1, 1]
     with pytest.raises(LimitExceeded):
         model(np.int64(-2), np.int64(limits.max))
+
+
+def test_a_cell_with_an_assertion_still_checks():
+    def function(x):
+        def step(state, rows):
+            ops.check(rows[0] < 100, message="too large")
+            update = ops.sigmoid(rows[0] @ W + state[0] @ W)
+            candidate = ops.tanh(rows[0] @ W + (update * state[0]) @ W)
+            return [update * state[0] + (1 - update) * candidate], []
+
+        return ops.scan(step, [x[0]], [x])[0]
+
+    model = traced(function, x=gf.TensorType("float32", (4, 1, 2)))
+    with pytest.raises(gf.GraphFerryError, match="too large"):
+        model(100 * X[:, None])

@@ -103,11 +103,6 @@ def _require_plain(activations: Any, usual: Any, *options: Any) -> None:
         raise Inexpressible("only the usual activations, without clipping, have a direct form")
 
 
-def _reordered(gates: Value, order: Sequence[int]) -> Value:
-    parts = ops.split(gates, [ops.size_of(gates, -1) // len(order)] * len(order), -1)
-    return ops.concat(*(parts[position] for position in order), axis=-1)
-
-
 def _with_second_bias(bias: Value, r: Value) -> Value:
     bias = ops.broadcast_to(bias, [ops.size_of(r, 1)])
     return ops.concat(bias, ops.full_like(bias, 0))
@@ -136,7 +131,7 @@ def lstm(*inputs: Value, reverse: bool, activations: Any, **options: Any) -> lis
     x, w, r, bias, h, cell, peepholes, lengths = inputs
     bias = ops.broadcast_to(bias, [ops.size_of(r, 1)])
     # ONNX's order is input, output, forget, candidate.
-    w, r, bias = (_reordered(gates, (0, 3, 1, 2)) for gates in (w, r, bias))
+    w, r, bias = (ops.reorder_gates(gates, (0, 3, 1, 2)) for gates in (w, r, bias))
     has_peepholes = peepholes.known is None or peepholes.known.any()
     rows = ops.reshape(ops.gather(peepholes, [0, 2, 1]), [1, -1]) if has_peepholes else None
     weights = w, r, _with_second_bias(bias, r)
