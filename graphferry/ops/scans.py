@@ -6,6 +6,7 @@ Gradients and batching see a scan as its decomposition, a `while` over lists.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,7 +122,7 @@ def _rebuild(
     return counted_loop(count, step, inputs[:carried], reverse)
 
 
-def _sample(x: Value, start: Value, w: Value, reverse: bool) -> tuple[Value, ...]:
+def _sample(x: Value, start: Value, w: Value, reverse: bool = False) -> tuple[Value, ...]:
     def step(index: Value, total: Value) -> list[Value]:
         total = ops.tanh(total * w + ops.gather(x, index))
         return [total, ops.select(index > 0, total, -total)]
@@ -135,10 +136,8 @@ def _sample(x: Value, start: Value, w: Value, reverse: bool) -> tuple[Value, ...
     rebuild=_rebuild,
     regions=_regions,
     samples=lambda: [
-        *traced_samples(
-            lambda *a: _sample(*a, False), (floats(3, 2), floats(2), floats(2, seed=1))
-        ),
-        *traced_samples(lambda *a: _sample(*a, True), (floats(4, 2), floats(2), floats(1))),
+        *traced_samples(_sample, (floats(3, 2), floats(2), floats(2, seed=1))),
+        *traced_samples(partial(_sample, reverse=True), (floats(4, 2), floats(2), floats(1))),
     ],
 )
 def scan_op(
@@ -150,8 +149,8 @@ def scan_op(
     in place of `count`, and that row of each sliced tensor. It gives the new state, and then a row
     of each stacked output.
     """
-    state, captures = inputs[:carried], inputs[carried + sliced :]
-    xs = inputs[carried : carried + sliced]
+    state: Sequence[Any] = inputs[:carried]
+    xs, captures = inputs[carried : carried + sliced], inputs[carried + sliced :]
     ys: list[list[Array]] = [[] for _ in body.graph.outputs[carried:]]
     regions = _regions(body.graph, carried, sliced, reverse)
     with LoopGuard(lambda: (count, *inputs), regions) as guard:

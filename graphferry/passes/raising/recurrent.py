@@ -8,6 +8,7 @@ regrouped without asking `Rounding`, since they end in a function with no agreed
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -86,12 +87,10 @@ def _add_terms(terms: Terms, y: Value, columns: slice) -> bool:
             return False
         joined = x.made_by(ops.concat)
         parts = joined.inputs if joined and joined.attrs["axis"] in (1, -1) else (x,)
-        widths = [part.shape and part.shape[1] for part in parts[:-1]]
+        widths = [part.shape[1] or 0 if part.shape else 0 for part in parts[:-1]]
         if not all(widths):
             return False
-        new = list(
-            zip(parts, np.split(w.known[:, columns], np.cumsum(widths, dtype=int)), strict=True)
-        )
+        new = list(zip(parts, np.split(w.known[:, columns], list(accumulate(widths))), strict=True))
     for value, weights in new:
         terms[value] = terms[value] + weights if value in terms else weights
     return bool(new) and all(weights.size and np.isfinite(weights).all() for _, weights in new)
