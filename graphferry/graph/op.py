@@ -112,10 +112,9 @@ class Op(Traits, Signature[P, R]):
 
     def __post_init__(self) -> None:
         self.function = self.function or self.kernel or self.decomposition
-        if self.types is None:
-            if self.decomposition is None:
-                raise GraphFerryError(f"{self.name} needs `types`, since it has no decomposition")
-            self.types = self._decomposed_types
+        if self.types is None and self.decomposition is None:
+            raise GraphFerryError(f"{self.name} needs `types`, since it has no decomposition")
+        self.types = self.types or self._decomposed_types
         if self.kernel and self.widens:
             self.kernel = _widened(self.kernel, lambda x, dtype: x.astype(dtype))
         if self.is_registered and OPS.setdefault(self.name, self) is not self:

@@ -29,7 +29,6 @@ from graphferry.graph.dtypes import (
     Integers,
     highest,
     is_integer,
-    is_narrow_float,
     lowest,
 )
 from graphferry.graph.traits import ABSOLUTE, EXACT, SUMMED
@@ -210,12 +209,14 @@ def reduced_count(x: Value, axes: Axes) -> Value:
 )
 def reduce_mean(x: Value, /, axes: Axes = None, keepdims: bool = False) -> Value:
     """An integer mean rounds toward zero. The mean of nothing is NaN, or 0 for integers."""
-    count = reduced_count(x, axes)
-    wide = FLOAT32 if is_narrow_float(x.dtype) else x.dtype
-    if is_integer(x.dtype):
-        count, wide = ops.maximum(count, 1), x.dtype if x.dtype.itemsize == 8 else INT64
-    total = reduce_sum(ops.cast(x, wide), axes, keepdims)
-    return ops.cast(total / ops.cast(count, wide), x.dtype)
+    is_narrow_integer = is_integer(x.dtype) and x.dtype.itemsize < 8
+    total = reduce_sum(ops.cast(x, INT64) if is_narrow_integer else ops.widened(x), axes, keepdims)
+    if isinstance(axes, Value):  # An exporter passes axes that are only known at run time.
+        count = ops.size_of(x) / ops.maximum(ops.size_of(total), 1)
+    else:
+        count = reduced_count(x, axes)
+    count = ops.maximum(count, 1) if is_integer(x.dtype) else count
+    return ops.cast(total / ops.cast(count, total.dtype), x.dtype)
 
 
 @declares(lambda x, /, axis=0, keepdims=False: x)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from graphferry.graph import Graph, Op, Type, rewrite
+from graphferry.graph import Graph, Node, Op, TensorType, Type, Value, constant, rewrite
+from graphferry.graph.dtypes import zeros
 from graphferry.passes.affine import fold_affine
 from graphferry.passes.pruning import prune_control_flow
 from graphferry.passes.raising import raise_loops, raise_ops
@@ -41,3 +42,18 @@ def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = Tr
     graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
     graph = lower(graph, keep, decompresses=decompresses)
     return fold_affine(raise_loops(share_duplicates(graph), keep))
+
+
+def fold_empty_results(graph: Graph) -> Graph:
+    """`graph` with constants for the nodes that are known to give no elements.
+
+    Other runtimes fail on many ways to compute nothing, such as a remainder by a size of 0.
+    """
+    return rewrite(graph, _as_empty_constants, folds_weights=True)
+
+
+def _as_empty_constants(node: Node, inputs: list[Value]) -> list[Value] | None:
+    shapes = [y.shape if isinstance(y.type, TensorType) else None for y in node.outputs]
+    if node.has_effect or not all(shape and 0 in shape and None not in shape for shape in shapes):
+        return None
+    return [constant(zeros(y.dims, y.dtype)) for y in node.outputs]

@@ -208,3 +208,8 @@ def test_edge_cases_under_tensorflows_optimiser(name, blur, tmp_path):
     results = run_in_tensorflow(trial, tmp_path)
     for got, want in zip(results, trial.expected(), strict=True):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_an_axis_that_is_read_at_run_time_becomes_a_branch(axis, tmp_path):
+    check(traced(ops.softmax, floats(2, 3), np.array(axis)), tmp_path)

@@ -9,7 +9,6 @@ from graphferry import ops
 from graphferry.exporter.onnx.target import node
 from graphferry.exporter.targets import Site
 from graphferry.graph import TensorType, Value
-from graphferry.graph.types import tensor_type
 from graphferry.ops.windows import Padding, Sweep
 
 
@@ -17,10 +16,12 @@ def channels_first(x: Value) -> Value:
     return ops.move_axis(x, -1, 1)
 
 
-def layer(site: Site, op_type: str, x: Value, *others: Value | None, **attrs: Any) -> Value:
+def layer(
+    site: Site, op_type: str, x: Value, *others: Value | None, dtype: Any = None, **attrs: Any
+) -> Value:
     """A channels-first operator, applied to channels-last `x` to give the exported op's result."""
     batch, *spatial, channels = site.shape or (None,) * x.ndim
-    result = TensorType(tensor_type(site.result).dtype, (batch, channels, *spatial))
+    result = TensorType(x.dtype if dtype is None else dtype, (batch, channels, *spatial))
     return ops.move_axis(node(op_type, channels_first(x), *others, result=result, **attrs), 1, -1)
 
 
@@ -40,7 +41,3 @@ def window_attributes(sweeps: Sequence[Sweep], padding: Padding) -> dict[str, An
     if is_dilated or any(sweep.window < sweep.stride for sweep in sweeps):
         return None
     return {**attrs, "auto_pad": str(padding).upper()}
-
-
-def padded(x: Value, sweeps: Sequence[Sweep], fill: Any) -> Value:
-    return ops.pad(x, ops.integers([[0, 0], *([s.before, s.after] for s in sweeps), [0, 0]]), fill)

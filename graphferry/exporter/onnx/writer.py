@@ -44,13 +44,11 @@ from graphferry.graph import (
     Node,
     Program,
     SequenceType,
-    TensorType,
     Value,
     inline,
     rewrite,
 )
-from graphferry.graph.dtypes import zeros
-from graphferry.passes.lowering import simplify
+from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
 from graphferry.runtime.precision import round_later
 
@@ -93,7 +91,7 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     if any(node.has_effect for node in graph.nodes):
         graph = rewrite(graph, _without_checks)
     graph = round_later(simplify(graph, keep, decompresses=False), keeps_float16=True)
-    graph = simplify_lists(rewrite(graph, _without_empties, folds_weights=True))
+    graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     while True:
         translation = OnnxTranslation(program, version)
@@ -118,15 +116,6 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
 def _without_checks(node: Node, inputs: Sequence[Value]) -> Value | None:
     """They go first, so that what only they read is never exported."""
     return ops.constant(True) if node.op is ops.check else None
-
-
-def _without_empties(node: Node, inputs: Sequence[Value]) -> Value | None:
-    """onnxruntime fails on some ways to compute nothing, such as a remainder by a size of 0."""
-    match node.outputs:
-        case [Value(type=TensorType(dtype=dtype, shape=[*sizes]))] if not node.has_effect:
-            if 0 in sizes and None not in sizes:
-                return ops.constant(zeros(sizes, dtype))
-    return None
 
 
 def _with_whole_sequences(graph: Graph) -> Graph:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import EncodeError
 
-from graphferry import ops
 from graphferry.errors import GraphFerryError, printable
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation
@@ -24,11 +23,9 @@ from graphferry.exporter.unused_inputs import (
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_VERSION
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
-from graphferry.graph import Graph, Node, Program, TensorType, Type, Value, constant, rewrite
-from graphferry.graph.dtypes import zeros
+from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
 from graphferry.graph.feeds import spelling
-from graphferry.graph.types import static_size
-from graphferry.passes.lowering import simplify
+from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.runtime.precision import round_later
 
 _PORTED = re.compile(r"(.+):(0|[1-9][0-9]{0,2})")
@@ -182,17 +179,7 @@ def _check_ends(names: Sequence[str], values: Sequence[Value]) -> None:
 def _translated(program: Program) -> Graph:
     translation = Translation(exports, program)
     graph = simplify(program.graph, keep=exports.load().rules, decompresses=False)
-    graph = round_later(rewrite(graph, _fold_empty, folds_weights=True))
+    graph = round_later(fold_empty_results(graph))
     graph = translation.apply(guard_against_grappler(graph))
     translation.check()
     return graph
-
-
-def _fold_empty(node: Node, inputs: list[Value]) -> list[Value] | None:
-    """Many of TensorFlow's kernels and shape checks reject what has no elements."""
-    types = [y.type for y in node.outputs if isinstance(y.type, TensorType)]
-    if node.has_effect or node.op in (ops.if_op, ops.while_op) or len(types) < len(node.outputs):
-        return None
-    if all(static_size(type.shape) == 0 and None not in (type.shape or ()) for type in types):
-        return [constant(zeros(type.shape, type.dtype)) for type in types]
-    return None

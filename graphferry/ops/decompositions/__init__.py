@@ -4,6 +4,14 @@ A short one may stand beside its kernel instead. None may lead back to its own o
 not cover a form, such as complex numbers, raises an error for it.
 """
 
-from graphferry.ops.decompositions import elementary, linalg, random, reductions, special, windows
+from graphferry.ops.decompositions import (
+    elementary,
+    indexing,
+    linalg,
+    random,
+    reductions,
+    special,
+    windows,
+)
 
-__all__ = ["elementary", "linalg", "random", "reductions", "special", "windows"]
+__all__ = ["elementary", "indexing", "linalg", "random", "reductions", "special", "windows"]

@@ -1,4 +1,4 @@
-"""Padding, convolution and pooling in terms of gathers, products and reductions.
+"""Convolution and pooling in terms of gathers, products and reductions.
 
 These copy each window, so a back end uses them only for the forms and dtypes that it lacks.
 """
@@ -14,9 +14,8 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import INT64, is_float
-from graphferry.ops.indexing import END
 from graphferry.ops.pooling import averaged_counts, lowest_finite
-from graphferry.ops.windows import gather_windows, plan_sweeps, value_sweeps
+from graphferry.ops.windows import Sweep, gather_windows, plan_sweeps, value_sweeps
 
 
 def sizes_of(x: Value) -> list[Any]:
@@ -39,6 +38,12 @@ def group_count(channels: Any, depth: Any, groups: int | None) -> Any:
     if groups is not None:
         return groups
     return channels // (max(depth, 1) if isinstance(depth, int) else ops.maximum(depth, 1))
+
+
+def padded(x: Value, sweeps: Sequence[Sweep], fill: Any = 0, ceil_mode: bool = False) -> Value:
+    """`x`, with as many unpadded windows as `sweeps` has."""
+    ends = [[s.before, s.overhang if ceil_mode else s.after] for s in sweeps]
+    return ops.pad(x, ops.integers([[0, 0], *ends, [0, 0]]), fill)
 
 
 def ranked(result: TensorType, *tensors: Value) -> list[Value]:
@@ -110,11 +115,14 @@ def _taps(window: Sequence[int]) -> range:
 
 
 def peaks_without_nan(peaks: Callable[[Value], Value], x: Value, finite: bool) -> Value:
-    """`max_pool` of floats, given a function that pools those that hold no NaN."""
-    least = ops.constant(lowest_finite(x.dtype))
-    counts = x >= least
-    y = peaks(ops.select(counts, x, least))
-    return y if finite else ops.select(peaks(ops.cast(counts, x.dtype)) > 0, y, -np.inf)
+    """`max_pool` of floats, given a function that pools widened ones that hold no NaN."""
+    wide = ops.widened(x)
+    least = ops.widened(ops.constant(lowest_finite(x.dtype)))
+    counts = wide >= least
+    y = peaks(ops.select(counts, wide, least))
+    if not finite:
+        y = ops.select(peaks(ops.cast(counts, wide.dtype)) > 0, y, -np.inf)
+    return ops.cast(y, x.dtype)
 
 
 @ops.max_pool.define_decomposition
@@ -122,7 +130,7 @@ def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> 
     x = ops.ensure_rank(x, len(window) + 2)
 
     def peaks(y: Value) -> Value:
-        least = ops.constant(lowest_finite(x.dtype))
+        least = ops.cast(ops.constant(lowest_finite(x.dtype)), y.dtype)
         return ops.reduce_max(gather_windows(y, window, least, **geometry), _taps(window))
 
     return peaks_without_nan(peaks, x, finite) if is_float(x.dtype) else peaks(x)
@@ -135,47 +143,3 @@ def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometr
         counts = counts[..., None] * averaged_counts(sweep, count_include_pad)
     sums = ops.reduce_sum(gather_windows(x, window, **geometry), _taps(window))
     return sums / ops.cast(counts, x.dtype)[..., None]
-
-
-def is_all_zero(x: Value) -> bool:
-    return x.known is not None and not np.any(x.known)
-
-
-def cropped(x: Value, cut: Value) -> Value:
-    """`x` less `cut[axis]` elements at the two ends of each axis."""
-    if is_all_zero(cut):
-        return x
-    stops = ops.select(cut[:, 1] > 0, -cut[:, 1], END)
-    axes = ops.arange(0, ops.size_of(cut, 0), 1)
-    return ops.strided_slice(x, cut[:, 0], stops, ops.full_like(axes, 1), axes)
-
-
-def _extended(x: Value, axis: int, added: Value, fill: Value, mode: str) -> Value:
-    """`x` padded along one axis, by gathering."""
-    size = ops.size_of(x, axis)
-    at = ops.arange(-added[0], size + added[1], 1)
-    if mode == "constant":
-        shape = [1 if other == axis else ops.size_of(x, other) for other in range(x.ndim)]
-        x = ops.concat(x, ops.broadcast_to(ops.reshape(fill, []), shape), axis=axis)
-        at = ops.select(at < 0, size, ops.minimum(at, size))
-    elif mode == "edge":
-        at = ops.clip(at, 0, size - 1)
-    elif mode == "wrap":
-        at = at % ops.maximum(size, 1)
-    else:
-        repeats_edge = int(mode == "symmetric")
-        period = ops.maximum(2 * (size - 1 + repeats_edge), 1)
-        at = ops.minimum(at % period, period - repeats_edge - at % period)
-    return ops.gather(x, at, axis, wrap=False)
-
-
-@ops.pad.define_decomposition
-def pad(x: Value, widths: Value, fill: Value, mode: str) -> Value:
-    if x.rank == 0:
-        return x
-    widths = ops.ensure_shape(ops.cast(widths, INT64), (x.ndim, 2))
-    added, cut = ops.maximum(widths, 0), ops.maximum(-widths, 0)
-    x = x if mode == "constant" else cropped(x, cut)
-    for axis in range(x.ndim):
-        x = x if is_all_zero(added[axis]) else _extended(x, axis, added[axis], fill, mode)
-    return cropped(x, cut) if mode == "constant" else x

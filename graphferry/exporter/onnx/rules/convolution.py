@@ -7,8 +7,8 @@ from typing import Any
 from graphferry import ops
 from graphferry.exporter.onnx.fusion import conv_with_bias
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.onnx.windows import channels_first, layer, padded, window_attributes
-from graphferry.exporter.targets import Inexpressible, Site
+from graphferry.exporter.onnx.windows import channels_first, layer, window_attributes
+from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, is_narrow_float
 from graphferry.graph.types import tensor_type
@@ -16,6 +16,7 @@ from graphferry.ops.decompositions.windows import (
     entries_of,
     group_count,
     is_empty,
+    padded,
     ranked,
     sizes_of,
 )
@@ -65,8 +66,7 @@ def conv_transpose(
     y, w = ranked(tensor_type(site.result), y, w)
     sizes = entries_of(shape, y.ndim)
     groups = group_count(sizes[-1], sizes_of(w)[-2], groups)
-    if is_empty(y, w, sizes) or not _has_operator(y, w, groups):
-        raise Inexpressible("ConvTranspose needs float32, a known filter and some elements")
+    only_if(_has_operator(y, w, groups) and not is_empty(y, w, sizes))
     sweeps = plan_sweeps(sizes[1:-1], sizes_of(w)[:-2], **geometry)
     ends = [[-s.before, s.before + s.size - s.reach] for s in sweeps]
     attrs = {"group": groups, **(window_attributes(sweeps, "valid") or {})}

@@ -7,7 +7,7 @@ from functools import partial
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, MissingKernel
+from graphferry.exporter.targets import Inexpressible, MissingKernel, only_if
 from graphferry.graph import Value
 from graphferry.graph.dtypes import (
     BOOL,
@@ -94,8 +94,7 @@ def sign(x: Value) -> Value:
 
 @to_onnx(ops.floor_mod)
 def floor_mod(a: Value, b: Value) -> Value:
-    if not is_integer(a.dtype):
-        raise Inexpressible("Mod gives floats the sign of the dividend")
+    only_if(is_integer(a.dtype))
     return node("Mod", a, b)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.onnx.rules.reductions import in_order
-from graphferry.exporter.onnx.rules.shapes import int64_vector, scalar
+from graphferry.exporter.onnx.rules.shapes import int64_vector
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import TensorType, Value
@@ -73,8 +73,8 @@ def non_max_suppression(
         ops.squeeze(boxes, 1),
         scores,
         int64_vector(limit),
-        ops.minimum(scalar(max_overlap), 1)[None],
-        scalar(min_score)[None],
+        ops.minimum(ops.scalar(max_overlap), 1)[None],
+        ops.scalar(min_score)[None],
         result=TensorType(INT64, (None, 3)),
     )
     return chosen, ops.gather_nd(scores, chosen)

@@ -12,7 +12,7 @@ from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer, window_attributes
 from graphferry.exporter.targets import NATIVE, Site, only_if
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, is_float, is_integer
+from graphferry.graph.dtypes import FLOAT64, is_float, is_integer
 from graphferry.ops.decompositions.windows import is_empty, peaks_without_nan
 from graphferry.ops.windows import value_sweeps
 
@@ -47,12 +47,12 @@ def max_pool(
 ) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
     attrs = _attributes(x, window, geometry)
-    # A window with no number gives the lowest float of its dtype, so no other can stand in.
-    only_if(x.dtype in (FLOAT32, FLOAT16))
     peaks = partial(layer, site, "MaxPool", **attrs)
     # In onnxruntime, whether NaN wins depends on where it lies. Ruling it out between the layers
     # of a network would take them out of the runtime's fast layout, so there it is left to it.
-    return peaks(x) if _follows_layer(x) else peaks_without_nan(peaks, x, finite)
+    if _follows_layer(x):
+        return ops.cast(peaks(ops.widened(x)), x.dtype)
+    return peaks_without_nan(peaks, x, finite)
 
 
 @to_onnx(ops.avg_pool)

@@ -9,11 +9,11 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.onnx.rules.convolution import onnx_filter
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.onnx.windows import layer, padded, window_attributes
+from graphferry.exporter.onnx.windows import layer, window_attributes
 from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import Graph, Value
 from graphferry.graph.dtypes import FLOAT32, INT32, dtype_name, is_integer
-from graphferry.ops.decompositions.windows import is_empty, sizes_of
+from graphferry.ops.decompositions.windows import is_empty, padded, sizes_of
 from graphferry.ops.windows import value_sweeps
 
 _BLOCKS_OPSET = 21
@@ -141,5 +141,13 @@ def integer_conv(
         x, attrs = padded(x, sweeps, x_zero), window_attributes(sweeps, "valid")
     groups = groups or sizes_of(x)[-1] // sizes_of(w)[-2]
     return layer(
-        site, "ConvInteger", x, onnx_filter(w), x_zero, w_zero, group=groups, **attrs or {}
+        site,
+        "ConvInteger",
+        x,
+        onnx_filter(w),
+        x_zero,
+        w_zero,
+        dtype=INT32,
+        group=groups,
+        **attrs or {},
     )

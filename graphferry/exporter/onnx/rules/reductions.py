@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
+from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
-from graphferry.exporter.onnx.rules.shapes import axes_input, scalar
+from graphferry.exporter.onnx.rules.shapes import axes_input
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import Value
@@ -67,7 +68,7 @@ def reduce_sum(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
 @to_onnx(ops.reduce_prod)
 def reduce_prod(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
     if x.shape == (1,) and not isinstance(axes, Value):
-        return x if keepdims else scalar(x)
+        return x if keepdims else ops.scalar(x)
     if not is_integer(x.dtype) or _holds_sizes(x):
         return _reduce("ReduceProd", x, axes, keepdims)
     # onnxruntime multiplies integers in float64, which neither wraps nor keeps their low bits.
@@ -124,17 +125,11 @@ def reduce_logsumexp(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
 
 @to_onnx(ops.reduce_mean)
 def reduce_mean(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    if isinstance(axes, Value):
-        wide = ops.cast(x, INT64) if is_integer(x.dtype) else ops.widened(x)
-        total = ops.reduce_sum(wide, axes, keepdims)
-        count = ops.size_of(x) / ops.maximum(ops.size_of(total), 1)
-        count = ops.maximum(count, 1) if is_integer(x.dtype) else count
-        return ops.cast(total / ops.cast(count, wide.dtype), x.dtype)
-    gone = normalize_axes(axes, x.rank) if x.rank else ()
+    gone = normalize_axes(axes, x.rank) if x.rank and not isinstance(axes, Value) else ()
     # onnxruntime's mean of nothing is 0.
-    if not (is_float(x.dtype) and gone and all(x.dims[axis] for axis in gone)):
-        raise Inexpressible("ReduceMean is exact only on floats that are known to exist")
-    return _reduce("ReduceMean", x, axes, keepdims)
+    if is_float(x.dtype) and gone and all(x.dims[axis] for axis in gone):
+        return _reduce("ReduceMean", x, axes, keepdims)
+    return ops.reduce_mean.expand([x], {"axes": axes, "keepdims": keepdims})
 
 
 def _position(op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
@@ -167,7 +162,9 @@ def log_softmax(x: Value, axis: int) -> Value:
 
 
 def _running(op_type: str, x: Value, axis: int | Value, exclusive: bool, reverse: bool) -> Value:
-    return node(op_type, x, scalar(as_value(axis)), exclusive=int(exclusive), reverse=int(reverse))
+    return node(
+        op_type, x, ops.scalar(as_value(axis)), exclusive=int(exclusive), reverse=int(reverse)
+    )
 
 
 to_onnx(ops.cumsum)(partial(_running, "CumSum"))
@@ -181,3 +178,6 @@ def cumprod(x: Value, **attrs: Any) -> Value:
         if is_integer(x.dtype)
         else _running("CumProd", x, **attrs)
     )
+
+
+add_late_binding(to_onnx, {})

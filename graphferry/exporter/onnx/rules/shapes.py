@@ -8,20 +8,16 @@ from typing import Any
 from graphferry import ops
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, Site
+from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import Value
 from graphferry.graph.dtypes import INT64, STRING, is_float
 from graphferry.graph.op import as_value
-from graphferry.ops.decompositions.windows import cropped, is_all_zero
+from graphferry.ops.decompositions.indexing import cropped, is_all_zero
 from graphferry.ops.rules import Axes, listed, normalize_axes
 
 
 def int64_vector(x: Any) -> Value:
     return ops.flatten(ops.cast(as_value(x), INT64))
-
-
-def scalar(x: Value) -> Value:
-    return ops.reshape(x, [])
 
 
 def axes_input(axes: Axes | Value, rank: int | None) -> Value | None:
@@ -98,7 +94,7 @@ def tile(x: Value, repeats: Value) -> Value:
 @to_onnx(ops.arange)
 def arange(start: Value, stop: Value, step: Value) -> Value:
     refuse_narrow_floats(start)
-    start, stop, step = map(scalar, (start, stop, step))
+    start, stop, step = map(ops.scalar, (start, stop, step))
     if not is_float(start.dtype):
         return node("Range", start, stop, step)
     # Range adds the step again and again, and so drifts.
@@ -113,11 +109,10 @@ def pad(x: Value, widths: Value, fill: Value, mode: str, *, site: Site) -> Value
     widths = ops.ensure_shape(ops.cast(widths, INT64), (x.rank, 2))
     added, cut = ops.maximum(widths, 0), ops.maximum(-widths, 0)
     x = x if mode == "constant" else cropped(x, cut)
-    if x.dtype == STRING or not (mode == "constant" or _is_native(x, added, mode)):
-        raise Inexpressible("Pad does not cover this mode or dtype")
+    only_if(x.dtype != STRING and (mode == "constant" or _is_native(x, added, mode)))
     if not is_all_zero(added):
         pads = ops.flatten(ops.transpose(added, (1, 0)))
-        value = [scalar(fill)] if mode == "constant" else []
+        value = [ops.scalar(fill)] if mode == "constant" else []
         x = node(
             "Pad", x, pads, *value, mode=mode, result=site.result if is_all_zero(cut) else x.dtype
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.targets import Inexpressible, only_if
 from graphferry.exporter.tensorflow.nodes import exports, is_storage_only, made_by, node, renames
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import (
@@ -273,6 +273,5 @@ def leaky_relu(x: Value, alpha: float) -> Value:
 @exports(ops.softmax)
 def softmax(x: Value, axis: int) -> Value:
     """`log_softmax` has no such rule, since LogSoftmax's results near zero lose their digits."""
-    if axis != -1 and (x.rank is None or axis != x.rank - 1):
-        raise Inexpressible("Softmax works along the last axis")
+    only_if(axis in (-1, (x.rank or 0) - 1))
     return node("Softmax", x)

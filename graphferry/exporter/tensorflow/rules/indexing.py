@@ -87,19 +87,6 @@ def gather_nd(x: Value, indices: Value, batch_dims: int, wrap: bool) -> Value:
     return node("GatherNd", x, indices)
 
 
-@exports(ops.gather_elements)
-def gather_elements(x: Value, indices: Value, axis: int) -> Value:
-    rank = x.ndim if indices.rank is None else indices.rank
-    x, indices = ops.ensure_rank(x, rank), ops.ensure_rank(indices, rank)
-    axis = normalize_axis(axis, rank)
-    others = [other for other in range(rank) if other != axis]
-    larger = [a for a in others if x.dims[a] is None or x.dims[a] != indices.dims[a]]
-    for other in larger:
-        x = ops.slice_axis(x, other, 0, ops.size_of(indices, other))
-    x, indices = ops.move_axis(x, axis, -1), ops.move_axis(indices, axis, -1)
-    return ops.move_axis(ops.gather(x, indices, rank - 1, batch_dims=rank - 1), -1, axis)
-
-
 @exports(ops.scatter_nd)
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str, wrap: bool) -> Value:
     if indices.shape and indices.shape[-1] == 0:

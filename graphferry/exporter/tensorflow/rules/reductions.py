@@ -1,4 +1,4 @@
-"""Ops that combine the elements along axes. Axes may be values; see `late.py`."""
+"""Ops that combine the elements along axes. Axes may be values."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.tensorflow.nodes import exports, limit_rank, node
 from graphferry.exporter.tensorflow.rules.shapes import axis_mask, positions, scalar32, vector
 from graphferry.graph import Op, Value
 from graphferry.graph.dtypes import INT32, INT64, is_float
 from graphferry.ops.rules import listed, normalize_axes
 
-REDUCTIONS = {
+_REDUCTIONS = {
     ops.reduce_sum: "Sum",
     ops.reduce_prod: "Prod",
     ops.reduce_max: "Max",
@@ -43,7 +43,7 @@ def _accumulate(op_type: str, x: Value, axis: Any, exclusive: bool, reverse: boo
     return node(op_type, x, scalar32(axis), exclusive=exclusive, reverse=reverse, result=x)
 
 
-for _op, _op_type in REDUCTIONS.items():
+for _op, _op_type in _REDUCTIONS.items():
     exports(_op)(partial(_reduce, _op_type))
 exports(ops.cumsum)(partial(_accumulate, "Cumsum"))
 exports(ops.cumprod)(partial(_accumulate, "Cumprod"))
@@ -59,14 +59,9 @@ def cumlogsumexp(x: Value, **course: Any) -> Value:
 
 
 @exports(ops.reduce_mean)
-def reduce_mean(x: Value, axes: Any, keepdims: bool) -> Value:
-    if is_float(x.dtype):
-        return _reduce("Mean", x, axes, keepdims)
-    if not isinstance(axes, Value) or x.dtype.kind not in "iu":
-        raise Inexpressible("Mean may overflow")
-    wide = x if x.dtype.itemsize == 8 else ops.cast(x, INT64)
-    count = ops.maximum(ops.reduce_prod(ops.gather(ops.shape_of(x), _distinct(x, axes))), 1)
-    return ops.cast(ops.reduce_sum(wide, axes, keepdims) / ops.cast(count, wide.dtype), x.dtype)
+def reduce_mean(x: Value, **attrs: Any) -> Value:
+    """On integers, Mean may overflow."""
+    return _reduce("Mean", x, **attrs) if is_float(x.dtype) else ops.reduce_mean.expand([x], attrs)
 
 
 def _find_extreme(op_type: str, extreme: Op, x: Value, axis: Any, keepdims: bool) -> Value:
@@ -80,3 +75,14 @@ def _find_extreme(op_type: str, extreme: Op, x: Value, axis: Any, keepdims: bool
 
 exports(ops.argmax)(partial(_find_extreme, "ArgMax", ops.reduce_max))
 exports(ops.argmin)(partial(_find_extreme, "ArgMin", ops.reduce_min))
+
+
+add_late_binding(
+    exports,
+    {
+        **dict.fromkeys([ops.cumprod, ops.cumlogsumexp, ops.argmax, ops.argmin], "axis"),
+        **dict.fromkeys([ops.concat, ops.gather, ops.unique], "axis"),
+        ops.reduce_join: "axes",
+        ops.transpose: "perm",
+    },
+)

@@ -1,4 +1,4 @@
-"""Ops that read a shape, or give elements a new arrangement. Axes may be values; see `late.py`."""
+"""Ops that read a shape, or give elements a new arrangement. Axes may be values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from graphferry.graph import Shape, TensorType, Value
 from graphferry.graph.dtypes import INT32, INT64, is_integer
 from graphferry.graph.op import as_value
 from graphferry.graph.types import broadcast_shapes
-from graphferry.ops.decompositions.windows import cropped
+from graphferry.ops.decompositions.indexing import cropped
 from graphferry.ops.rules import listed, normalize_axes
 
 

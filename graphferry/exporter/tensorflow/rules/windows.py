@@ -9,12 +9,12 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.targets import only_if
 from graphferry.exporter.tensorflow.nodes import exports, made_by, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
 from graphferry.graph import TensorType, Value, composite
 from graphferry.graph.dtypes import FLOAT32, INT32, is_float, lowest
-from graphferry.ops.decompositions.windows import entries_of, group_count, ranked, sizes_of
+from graphferry.ops.decompositions.windows import entries_of, group_count, padded, ranked, sizes_of
 from graphferry.ops.pooling import averaged_counts, lowest_finite
 from graphferry.ops.windows import Sweep, plan_sweeps, value_sweeps
 
@@ -44,12 +44,6 @@ def _mode(sweeps: Sequence[Sweep], padding: Any, ceil_mode: bool = False) -> str
         return "SAME"
     is_unpadded = padding == "valid" or not (isinstance(padding, str) or np.any(padding))
     return "VALID" if is_unpadded and not ceil_mode else None
-
-
-def _padded(x: Value, sweeps: Sequence[Sweep], fill: Any = 0, ceil_mode: bool = False) -> Value:
-    """`x`, with as many unpadded windows as `sweeps` has."""
-    ends = [[s.before, s.overhang if ceil_mode else s.after] for s in sweeps]
-    return ops.pad(x, ops.integers([[0, 0], *ends, [0, 0]]), fill)
 
 
 def _slide(op_type: str, x: Value, *filters: Value, padding: str, **steps: Sequence[int]) -> Value:
@@ -103,7 +97,7 @@ def conv(
     ):
         return finish(ops.conv.expand([x, w], attrs))
     mode = _mode(sweeps, geometry["padding"])
-    source, padding = (x, mode) if mode else (_padded(x, sweeps), "VALID")
+    source, padding = (x, mode) if mode else (padded(x, sweeps), "VALID")
     if _fuses_wrongly_with_padding(source, padding):
         source = barrier(source)
 
@@ -181,9 +175,8 @@ def conv_transpose(y: Value, w: Value, shape: Value, groups: int | None, **geome
     count = group_count(channels, depth, groups)
     sweeps = plan_sweeps(spatial, window, **geometry)
     reach = [s.reach for s in sweeps]
-    is_native = count == 1 and is_float(y.dtype) and y.ndim <= 5 and 0 not in (*y.dims, *w.dims)
-    if not is_native or _is_dilated(sweeps):
-        raise Inexpressible("the kernel takes only floats, with no groups or dilation")
+    only_if(count == 1 and is_float(y.dtype) and not _is_dilated(sweeps))
+    only_if(y.ndim <= 5 and 0 not in (*y.dims, *w.dims))
     if mode := _mode(sweeps, geometry["padding"]):
         return _spread(y, w, [batch, *spatial, channels], [s.stride for s in sweeps], mode)
     x = _spread(y, w, [batch, *reach, channels], [s.stride for s in sweeps], "VALID")
@@ -218,8 +211,7 @@ def _pool(op_type: str, x: Value, sweeps: Sequence[Sweep], padding: str) -> Valu
 def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
     sweeps, floor = value_sweeps(x, window, **geometry), lowest_finite(x.dtype)
-    if not _pools_natively(x, sweeps):
-        raise Inexpressible("MaxPool does not cover this form")
+    only_if(_pools_natively(x, sweeps))
     if not finite and is_float(x.dtype):
         reached = ops.max_pool(ops.cast(x >= floor, FLOAT32), window, **geometry) > 0
         return ops.select(reached, ops.max_pool(x, window, **geometry), lowest(x.dtype))
@@ -228,7 +220,7 @@ def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> 
         x = ops.select(x > floor, x, floor)
     if mode := _mode(sweeps, geometry["padding"], geometry["ceil_mode"]):
         return _pool("MaxPool", x, sweeps, mode)
-    return _pool("MaxPool", _padded(x, sweeps, floor, geometry["ceil_mode"]), sweeps, "VALID")
+    return _pool("MaxPool", padded(x, sweeps, floor, geometry["ceil_mode"]), sweeps, "VALID")
 
 
 @exports(ops.avg_pool)
@@ -236,11 +228,10 @@ def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometr
     x, dtype = ops.widened(ops.ensure_rank(x, len(window) + 2)), x.dtype
     sweeps, ceil_mode = value_sweeps(x, window, **geometry), geometry["ceil_mode"]
     mode = _mode(sweeps, geometry["padding"], ceil_mode)
-    if not _pools_natively(x, sweeps):
-        raise Inexpressible("AvgPool does not cover this form")
+    only_if(_pools_natively(x, sweeps))
     if mode == "VALID" or (mode and not count_include_pad):
         return ops.cast(_pool("AvgPool", x, sweeps, mode), dtype)
-    y = _pool("AvgPool", _padded(x, sweeps, 0, ceil_mode), sweeps, "VALID")
+    y = _pool("AvgPool", padded(x, sweeps, 0, ceil_mode), sweeps, "VALID")
     if count_include_pad and not ceil_mode:
         return ops.cast(y, dtype)
     # So far, each mean is over a whole window.
