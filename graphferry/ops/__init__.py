@@ -53,14 +53,15 @@ from graphferry.ops.special import *
 from graphferry.ops.statistics import *
 from graphferry.ops.strings import *
 
-# These name the ops above, so they come last.
-from graphferry.ops import decompositions as decompositions  # isort: skip
-
 _core.SYNTAX.update(subscript=subscript, list=integers)
 
 _HELPERS = ("constant", "cond", "while_loop", "scan", "size_of", "stack", "split", "zeros_like")
 
-if not TYPE_CHECKING:  # A type checker would take a computed `__all__` for an empty one.
+# A type checker would take a computed `__all__` for an empty one, and would read the
+# decompositions before it has the types of the ops that they name.
+if not TYPE_CHECKING:
+    from graphferry.ops import decompositions as decompositions
+
     __all__ = sorted({*_HELPERS, *(name for name, x in globals().items() if isinstance(x, Op))})
     # The star imports have also brought what the modules import, such as `np`.
     for _name, _item in list(globals().items()):
