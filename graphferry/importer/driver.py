@@ -155,9 +155,7 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
 
     def resolve(self, request: Request) -> Ends[Tensor]:
         if request.signature is not None or request.tags is not None:
-            raise GraphFerryError(
-                f"the model has no signatures or tags to choose from: it is {self.description}"
-            )
+            raise GraphFerryError(f"{self.description} models have no signatures or tags to choose")
         if request.outputs is None:
             outputs = self.outputs()
         else:
