@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Generic
 
 from graphferry.errors import GraphFerryError, refusing_damage, suppress_refusal
+from graphferry.formats.advice import reachable
 from graphferry.graph import Builder, Program, Source, Type, Value, constant, current_builder
 from graphferry.graph.feeds import conform
 from graphferry.graph.op import as_value
@@ -60,8 +61,8 @@ class Dataflow(Generic[Node]):
         def makers(names: Iterable[str]) -> list[Node]:
             return [self.producers[n] for n in names if n in self.producers and n not in given]
 
-        wanted = set(dependency_order(makers(targets), lambda node: makers(node.reads)))
-        # Again from the order of the file, which is the one that users know.
+        wanted = reachable(makers(targets), lambda node: makers(node.reads))
+        # From the order of the file, which is the one that users know.
         return dependency_order(filter(wanted.__contains__, self.nodes), lambda n: makers(n.reads))
 
 

@@ -54,12 +54,26 @@ def start_acme(folder, plan):
     return lambda feeds, is_first: [value(name, feeds) for name in plan["outputs"]], "1.0"
 
 
+def write_acme(program, path):
+    """Only for graphs of renamed ops, with no constants."""
+    graph = program.graph
+    names = {x: name for name, x in (graph.names | program.input_values).items()}
+    nodes = [
+        [names[node.outputs[0]], acme_op.names_for(node.op)[0], [names[x] for x in node.inputs], {}]
+        for node in graph.nodes
+    ]
+    inputs = {name: x.shape for name, x in program.input_values.items()}
+    model = {"inputs": inputs, "outputs": program.outputs, "weights": {}, "nodes": nodes}
+    path.write_text(json.dumps({"acme": 1, **model}))
+
+
 ACME = Format(
     "acme",
     [".acme"],
     sniff=lambda head: head.startswith(b'{"acme"'),
     open=open_acme,
     references=[Reference("Acme", start_acme)],
+    write=write_acme,
     mappings=lambda: acme_op,
 )
 
@@ -141,6 +155,12 @@ def test_an_unread_attribute_is_refused():
 def test_convert_is_verified_against_its_reference(options):
     outcome = cli(f"convert m.bin -o m.ferry --strict {options}")
     assert outcome["verdict"] == "verified" and "Acme 1.0" in outcome["report"]["reference"]
+
+
+def test_its_suffix_chooses_its_writer():
+    outcome = cli("convert m.bin --cut a --output b -o part.ACME --strict")
+    assert "part.ACME in Acme" in outcome["report"]["subject"]
+    close(gf.load("part.ACME")(X), np.tanh(X))
 
 
 def test_verify_names_the_node_at_fault_and_records():

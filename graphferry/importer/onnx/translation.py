@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import onnx
@@ -47,8 +47,8 @@ class Translator:
     _constants: dict[tuple[Body, str], Value] = field(default_factory=dict)
 
     def mapping(self, node: SourceNode, versions: Mapping[str, int]) -> OpMapping | None:
-        keys, attrs = (node.name, node.op, node.proto.op_type), partial(_attributes, node, versions)
-        if own := override(self.overrides, keys, node.op, attrs):
+        keys = (node.name, node.op, node.proto.op_type)
+        if own := override(self.overrides, keys, node.op, lambda: _attributes(node, versions)):
             return own
         if node.function_key in self.functions:
             return OpMapping(node.op, _call_local_function)
