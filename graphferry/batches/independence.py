@@ -119,9 +119,9 @@ def _in_primitives(graph: Graph, args: Mapping[str, Any], streamed: Collection[s
 
 
 def _has_no_rule(op: Op) -> bool:
-    return op.is_judged_by_parts and not (
-        rule_for(op) or op in SEQUENCE_RULES or op in GROWTH_RULES
-    )
+    """Whether to follow the rows through its decomposition. A `scan` is followed as a `while`."""
+    has_rule = rule_for(op) or op in SEQUENCE_RULES or op in GROWTH_RULES
+    return bool(op.is_judged_by_parts or op.regions) and not has_rule
 
 
 def _many(
