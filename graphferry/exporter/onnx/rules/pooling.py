@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from graphferry import ops
@@ -47,7 +46,10 @@ def max_pool(
 ) -> Value:
     x = ops.ensure_rank(x, len(window) + 2)
     attrs = _attributes(x, window, geometry)
-    peaks = partial(layer, site, "MaxPool", **attrs)
+
+    def peaks(y: Value) -> Value:
+        return layer(site, "MaxPool", y, **attrs)
+
     # In onnxruntime, whether NaN wins depends on where it lies. Ruling it out between the layers
     # of a network would take them out of the runtime's fast layout, so there it is left to it.
     if _follows_layer(x):
