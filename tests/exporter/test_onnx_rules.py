@@ -5,14 +5,26 @@ import onnx
 import onnxruntime
 import pytest
 
+import graphferry as gf
 from graphferry import ops
 from graphferry.graph import OPS
 from graphferry.graph.dtypes import as_array, as_text
+from graphferry.graph.types import tensor_type
 from tests.arrays import assert_close, awkward, floats, ints
 from tests.exporter import refusals
-from tests.exporter.drivers import sample_trials, traced
+from tests.exporter.drivers import Trial, sample_trials, traced
 from tests.exporter.plain_ends import is_bfloat16, with_plain_ends
-from tests.ops.test_registry import SAMPLED, each, exact, without_rank, without_sizes
+from tests.ops.test_registry import (
+    NO_FLOAT16,
+    SAMPLED,
+    each,
+    exact,
+    inputs_of,
+    narrowed,
+    program_of,
+    without_rank,
+    without_sizes,
+)
 from tests.refusals import refused
 
 _OPTIONS = onnxruntime.SessionOptions()
@@ -67,6 +79,17 @@ def check_or_refuse(trial, folder, tolerance=None):
 def test_samples(op, tmp_path):
     for trial in sample_trials(op):
         check_or_refuse(trial, tmp_path)
+
+
+@pytest.mark.exhaustive
+@each([op for op in SAMPLED if op.name not in NO_FLOAT16])
+def test_samples_in_float16(op, tmp_path):
+    for sample in op.samples():
+        inputs = [narrowed(x, "float16") for x in inputs_of(op, sample)]
+        program, data = program_of(op, inputs, sample.attrs, constant_literals=True)
+        if any(tensor_type(x.type).dtype == np.float16 for x in program.graph.inputs):
+            feeds = dict(zip(program.inputs, data, strict=True))
+            check_or_refuse(Trial(gf.Model(program), feeds), tmp_path)
 
 
 def test_listed_refusals_name_ops():

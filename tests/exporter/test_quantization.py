@@ -195,3 +195,20 @@ def test_the_runtime_sums_integers_exactly(depth):
     model = traced(lambda x: ops.integer_matmul(x, w, np.uint8(0), np.int8(0)), x)
     assert model(x).tolist() == [[127 * (255 * depth - 1)] * 3] * 2
     np.testing.assert_array_equal(Runner(model.program.graph)(x)[0], model(x))
+
+
+def test_float16_layers_are_written_in_float16(tmp_path):
+    w, x = FILTER.astype("float16"), IMAGES.astype("float16")
+
+    def network(x):
+        y = ops.max_pool(ops.relu(ops.conv(x, w) + w[0, 0, 0]), (2, 2))
+        return ops.softmax(ops.reduce_mean(ops.sigmoid(y) * y, (1, 2)) @ w[0, 0] + w[0, 0, 1])
+
+    assert "Cast" not in exported(traced(network, x), tmp_path, x, tolerance=1e-2)
+
+
+def test_float16_is_rounded_at_each_step_where_that_matters(tmp_path):
+    x = np.float16([1023.5, 0.7, 5])
+    model = traced(lambda x: ops.floor((x + 0.375) * 3), x)
+    assert model(x)[0] == 3072
+    exported(model, tmp_path, x, tolerance=0)

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, composite, current_builder, rewrite
-from graphferry.graph.dtypes import FLOAT32
+from graphferry.graph.dtypes import FLOAT16, FLOAT32
 from graphferry.ops.rules import normalize_axes
 from graphferry.passes.affine import biased, unpadded
 from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, Sole, constant
@@ -122,7 +122,7 @@ def _by_channel(name: str) -> Pattern:
     return constant(name).given(fits)
 
 
-_IMAGE = Named("x").where(lambda x: x.dtype == FLOAT32 and (x.rank or 0) >= 3)
+_IMAGE = Named("x").where(lambda x: x.dtype in (FLOAT32, FLOAT16) and (x.rank or 0) >= 3)
 _SCALED = (_IMAGE - _by_channel("mean") | _IMAGE) * _by_channel("scale")
 
 

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import resources
 from typing import Any
 
 import onnx
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.targets import MissingKernel, RuleTable, Translation, native
 from graphferry.formats.onnx.tensors import encode_dtype
-from graphferry.graph import Node, Program, SequenceType, TensorType, Type, Value
-from graphferry.graph.dtypes import FLOAT32, DType, as_dtype, is_float
+from graphferry.graph import (
+    Graph,
+    Node,
+    Program,
+    SequenceType,
+    Source,
+    TensorType,
+    Type,
+    Value,
+    current_builder,
+)
+from graphferry.graph.dtypes import FLOAT16, FLOAT32, DType, as_dtype, is_float
 from graphferry.graph.op import as_value
 from graphferry.graph.types import tensor_type
+from graphferry.passes.rounding import Rounding
 
 to_onnx = RuleTable("ONNX", "graphferry.exporter.onnx.rules")
 
@@ -51,15 +63,20 @@ def _implied_dtype(op_type: str, inputs: Sequence[Value | None]) -> DType:
 class OnnxTranslation(Translation):
     """An attempt at one opset, in the nodes that both its schemas and onnxruntime take."""
 
-    def __init__(self, program: Program, opset: int) -> None:
+    def __init__(self, program: Program, opset: int, rounded: Collection[Source]) -> None:
         super().__init__(to_onnx, program, opset)
+        self.rounded = rounded
+        """The source nodes that must round to float16, as `strictly_rounded` finds them."""
         self.wanted_opsets: set[int] = set()
         """Later opsets, each of which has a node that this one lacks."""
 
     def require_kernel(self, node: Node) -> None:
         op_type, given = node.attrs["spec"].op_type, iter(node.inputs)
         inputs = [next(given) if is_given else None for is_given in node.attrs["spec"].layout]
-        running = (n for n in OPSETS if n >= self.opset and _runs(op_type, n, inputs, node.outputs))
+        # Where onnxruntime lacks a kernel for float16, it casts around that for float32.
+        widens = current_builder().source not in self.rounded and any(map(_is_half, node.inputs))
+        opsets = (n for n in OPSETS if n >= self.opset)
+        running = (n for n in opsets if _runs(op_type, n, inputs, node.outputs, widens))
         if (first := next(running, None)) == self.opset:
             return
         dtypes = dict.fromkeys(_spelled(x.type) for x in (*node.inputs, *node.outputs))
@@ -68,6 +85,24 @@ class OnnxTranslation(Translation):
             raise MissingKernel(f"ONNX or onnxruntime has no {form}")
         self.wanted_opsets.add(first)
         raise MissingKernel(f"{form} takes opset {first} or later")
+
+
+def strictly_rounded(graph: Graph) -> set[Source]:
+    """The source nodes whose float16 arithmetic is to be written in float32, between casts.
+
+    onnxruntime's own casts skip the rounding between operators, and are unreliable in subgraphs.
+    """
+    if not any(_is_half(y) for node in graph.walk() for y in (*node.inputs, *node.outputs)):
+        return set()
+    rounding = Rounding(graph)
+    inner = (each for node in graph.nodes for body in node.subgraphs for each in body.walk())
+    tested = (node.inputs[0].node for node in graph.nodes if node.op in (ops.is_inf, ops.is_nan))
+    exact = (node for node in graph.nodes if node.subgraphs or not rounding.may_change(node))
+    return {node.source for node in (*inner, *tested, *exact) if node}
+
+
+def _is_half(x: Value) -> bool:
+    return isinstance(x.type, TensorType) and x.dtype == FLOAT16
 
 
 def ir_version(version: int) -> int:
@@ -94,7 +129,11 @@ def _spelled(type: Type) -> str:
 
 
 def _runs(
-    op_type: str, version: int, inputs: Sequence[Value | None], outputs: Sequence[Value]
+    op_type: str,
+    version: int,
+    inputs: Sequence[Value | None],
+    outputs: Sequence[Value],
+    widens: bool = False,
 ) -> bool:
     if not onnx.defs.has(op_type, version):
         return False
@@ -118,9 +157,10 @@ def _runs(
         return bool(bodies) and floats <= {FLOAT32}
     return any(
         all(
-            _spelled(type) in form[key].split()
+            _spelled(type).replace("tensor(float16)", half) in form[key].split()
             for formal, type in bound
             for key in form.keys() & {formal.type_str, formal.name}
         )
         for form in forms
+        for half in ("tensor(float16)", "tensor(float)")[: 1 + widens]
     )

@@ -28,6 +28,7 @@ from graphferry.exporter.onnx.target import (
     OnnxTranslation,
     ir_version,
     lowest_opset_for,
+    strictly_rounded,
     to_onnx,
 )
 from graphferry.exporter.options import Written
@@ -93,8 +94,9 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = round_later(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
+    rounded = strictly_rounded(graph)
     while True:
-        translation = OnnxTranslation(program, version)
+        translation = OnnxTranslation(program, version, rounded)
         laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
         laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
         native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))

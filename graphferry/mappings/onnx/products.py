@@ -26,13 +26,15 @@ def gemm(
     transA: int,
     transB: int,
 ) -> Value:
-    left = ops.widened(a if site.version >= _FIRST_BATCHED_GEMM else ops.ensure_rank(a, 2))
+    # A plain layer stays in its dtype, so that an export writes it as it came.
+    widened = ops.identity if alpha == beta == 1 else ops.widened
+    left = widened(a if site.version >= _FIRST_BATCHED_GEMM else ops.ensure_rank(a, 2))
     left = ops.matrix_transpose(left) if transA and left.ndim > 1 else left
-    right = ops.transpose(ops.widened(b), (1, 0) if transB else (0, 1))
+    right = ops.transpose(widened(b), (1, 0) if transB else (0, 1))
     fractional = is_integer(a.dtype) and (alpha % 1 or beta % 1)
 
     def scaled(x: Value, factor: float) -> Value:
-        x = ops.cast(x, FLOAT64) if fractional else ops.widened(x)
+        x = ops.cast(x, FLOAT64) if fractional else widened(x)
         return x if factor == 1 else x * factor
 
     y = scaled(left @ right, alpha)

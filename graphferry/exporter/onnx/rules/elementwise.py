@@ -61,7 +61,6 @@ _RENAMES = {
     ops.asinh: "Asinh",
     ops.acosh: "Acosh",
     ops.atanh: "Atanh",
-    ops.softplus: "Softplus",
     ops.erf: "Erf",
 }
 
@@ -73,6 +72,12 @@ def refuse_narrow_floats(x: Value) -> None:
     """Have the rule tried again in float32."""
     if is_narrow_float(x.dtype):
         raise MissingKernel(f"it is not exact in {dtype_name(x.dtype)}")
+
+
+@to_onnx(ops.softplus)
+def softplus(x: Value) -> Value:
+    refuse_narrow_floats(x)  # where onnxruntime computes log(1 + exp(x)), which overflows
+    return node("Softplus", x)
 
 
 @to_onnx(barrier)

@@ -15,12 +15,13 @@ from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer
 from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64
+from graphferry.graph.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64
 from graphferry.ops.attention import attention_bias, masked_rows
 from graphferry.ops.decompositions.windows import is_empty, sizes_of
 from graphferry.ops.rules import Axes, normalize_axes
 
 _LOWEST = np.finfo(np.float32).min
+_FLOATS = (FLOAT32, FLOAT16)
 _SLOPE = 2 * (2 / np.pi) ** 0.5
 
 
@@ -43,7 +44,7 @@ def determinant(x: Value) -> Value:
 
 @to_onnx(gemm)
 def general_product(a: Value, b: Value, bias: Value) -> Value:
-    only_if(a.dtype in (FLOAT32, FLOAT64) and not is_empty(a, b))
+    only_if(a.dtype in (*_FLOATS, FLOAT64) and not is_empty(a, b))
     return node("Gemm", a, b, bias)
 
 
@@ -80,19 +81,19 @@ def relu6(x: Value) -> Value:
 @to_onnx(ops.leaky_relu)
 def leaky_relu(x: Value, alpha: float) -> Value:
     # Attributes are float32, which would cost a float64 its precision.
-    only_if(x.dtype == FLOAT32)
+    only_if(x.dtype in _FLOATS)
     return node("LeakyRelu", x, alpha=alpha)
 
 
 @to_onnx(ops.elu)
 def elu(x: Value, alpha: float) -> Value:
-    only_if(x.dtype == FLOAT32)
+    only_if(x.dtype in _FLOATS)
     return node("Elu", x, alpha=alpha)
 
 
 @to_onnx(ops.selu)
 def selu(x: Value, alpha: float, scale: float) -> Value:
-    only_if(x.dtype == FLOAT32)
+    only_if(x.dtype in _FLOATS)
     return node("Selu", x, alpha=alpha, gamma=scale)
 
 
@@ -131,7 +132,7 @@ def rms_norm(x: Value, scale: Value, axes: Axes, epsilon: float, *, site: Site) 
 def _normalization(
     op_type: str, x: Value, weights: Sequence[Value], axes: Axes, epsilon: float
 ) -> Value:
-    only_if(x.rank and all(v.dtype == FLOAT32 for v in (x, *weights)))
+    only_if(x.rank and x.dtype in _FLOATS and all(v.dtype == x.dtype for v in weights))
     count = len(found := sorted(normalize_axes(axes, x.ndim)))
     only_if(count and found[0] == x.ndim - count and all(shape := x.dims[-count:]))
     only_if(all(v.shape in ((), shape) for v in weights))
@@ -216,7 +217,7 @@ def resize(
     *,
     site: Site,
 ) -> Value:
-    only_if(x.rank == 4 and x.dtype == FLOAT32 and tuple(axes) in ((1, 2), (2, 3)))
+    only_if(x.rank == 4 and x.dtype in _FLOATS and tuple(axes) in ((1, 2), (2, 3)))
     only_if(not is_empty(x, site.shape or ()))
     shape = sizes_of(x)
     shape[axes[0]], shape[axes[1]] = ops.cast(ops.ensure_shape(sizes, (2,)), INT64)
