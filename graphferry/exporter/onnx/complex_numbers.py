@@ -68,7 +68,7 @@ def _parts(x: Value) -> Parts | None:
         return Parts(ops.constant(x.known.real.copy()), ops.constant(x.known.imag.copy()))
     if (joined := x.made_by(ops.complex_from_parts)) is None:
         return None
-    real, imag = joined.inputs
+    real, imag = map(ops.widened, joined.inputs)
     if real.shape != imag.shape or real.shape is None or None in real.shape:
         real = ops.broadcast_to(real, ops.shape_of(imag))
         imag = ops.broadcast_to(imag, ops.shape_of(real))
