@@ -116,9 +116,12 @@ def scan(planner: Planner, node: Node) -> None:
     (body,) = regions = node.regions
     inputs = [planner.hold(value) for value in node.inputs]
     state, reverse = _enter_loop(planner, node, inputs), node.attrs["reverse"]
-    sliced, graph = body.sliced, body.graph
-    index, *rows = (planner.new_place(x.type) for x in (graph.inputs[0], *graph.inputs[sliced]))
-    reads_index = graph.inputs[0] in graph.reader_counts()
+    graph, indices = _with_cast_indices(body.graph)
+    counters, rows = (
+        [planner.new_place(x.type) for x in xs] for xs in (indices, graph.inputs[body.sliced])
+    )
+    readers = graph.reader_counts()
+    watched = [place.data for x, place in zip(indices, counters, strict=True) if readers[x]]
     # Rows go straight into an output that has a buffer. Otherwise they are collected first.
     ys = [planner.result(y) for y in node.outputs[len(state) :]]
     types = dict(zip(ys, (row.tensor for row in graph.outputs[len(state) :]), strict=True))
@@ -131,19 +134,19 @@ def scan(planner: Planner, node: Node) -> None:
         else:
             y.data[position] = row.data
 
-    arguments = [index, *state, *rows, *body.captures(inputs)]
+    arguments = [counters[0], *state, *rows, *body.captures(inputs), *counters[1:]]
     advance = _ending_in(planner, graph, arguments, state, [partial(record, y) for y in ys])
-    for place in (index, *rows):
+    for place in (*counters, *rows):
         planner.release(place)
 
     def run() -> None:
         nonlocal position
-        xs = [place.data for place in inputs[sliced]]
+        xs = [place.data for place in inputs[body.sliced]]
         reads = [(row.store, x) for row, x in zip(rows, xs, strict=True)]
         with LoopGuard(lambda: [place.data for place in inputs], regions) as guard:
             for position in ops.scan_indices(inputs[0].data, xs, reverse, guard):
-                if reads_index:
-                    index.data[()] = position
+                for counter in watched:
+                    counter[()] = position
                 for store, x in reads:
                     store(x[position, ...])
                 advance()
@@ -152,6 +155,14 @@ def scan(planner: Planner, node: Node) -> None:
             items.clear()
 
     planner.step(run)
+
+
+def _with_cast_indices(body: Graph) -> tuple[Graph, list[Value]]:
+    """A scan's `body` with its int32 casts of the index as last inputs, and the index and those."""
+    index = body.inputs[0]
+    casts = [n for n in body.nodes if n.op is ops.cast and ops.uncast(n.outputs[0]) is index]
+    copies, nodes = [n.outputs[0] for n in casts], tuple(n for n in body.nodes if n not in casts)
+    return Graph((*body.inputs, *copies), nodes, body.outputs), [index, *copies]
 
 
 @emits(*_WRITES, any_types=True)
