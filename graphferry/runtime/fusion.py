@@ -110,7 +110,8 @@ def _epilogue(found: Match, rewriter: Rewriter) -> Value | None:
     else:
         return None
     with current_builder().at(before.source):
-        return fused.layer(*inputs, **attrs)
+        # A call would check the attributes again, which is a tenth of the time to plan a network.
+        return current_builder().add(fused.layer, inputs, attrs, [y.type]).outputs[0]
 
 
 _GATE = Call(ops.sigmoid, Named("part", Call(ops.strided_slice, "whole", "start", "stop", "step")))
