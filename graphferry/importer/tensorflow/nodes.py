@@ -41,6 +41,9 @@ class SourceNode:
         self.name: str = proto.name
         self.op: str = proto.op
         self._body = body
+        function = body.library.definitions.get(self.op)
+        self.signature: Any = function.signature if function else signatures().get(self.op)
+        """Its OpDef, or `None` for an op that TensorFlow does not define."""
 
     def __repr__(self) -> str:
         return repr(self.name)
@@ -59,12 +62,6 @@ class SourceNode:
     def is_unsafe(self) -> bool:
         """Whether the op is known to touch files or to run Python."""
         return bool(_UNSAFE.fullmatch(self.op))
-
-    @property
-    def signature(self) -> Any:
-        """Its OpDef, or `None` for an op that TensorFlow does not define."""
-        function = self._body.library.definitions.get(self.op)
-        return function.signature if function else signatures().get(self.op)
 
     def attr(self, name: str) -> Any:
         """One attribute, or its default if that was stripped from the file."""
