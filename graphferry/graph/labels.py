@@ -9,13 +9,12 @@ comes back as a stand-in takes its label.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphferry.errors import GraphFerryError
-from graphferry.graph.core import Graph, Value
+from graphferry.graph.core import Graph, Partial, Value
 from graphferry.graph.types import STAND_INS, Dim, TensorType, Type, unlabelled
 
 if TYPE_CHECKING:
@@ -41,6 +40,9 @@ def with_labels(
     op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], types: Sequence[Type]
 ) -> Sequence[Type]:
     """The inferred `types` of a node's outputs, with the labels that they are sure to have."""
+    tensors = [type for type in types if isinstance(type, TensorType)]
+    if len(tensors) == len(types) and not any(None in (type.shape or ()) for type in tensors):
+        return types
     labels = list(dict.fromkeys(label for x in inputs for label in _labels_of(x)))
     if not labels:
         return types
@@ -49,16 +51,14 @@ def with_labels(
     ):
         # A list's elements, and a loop's variables, may change their sizes and keep their type.
         return [unlabelled(type) for type in types]
-    tensors = [type for type in types if isinstance(type, TensorType)]
-    if not any(None in (type.shape or ()) for type in tensors):
-        return types
     if op.elementwise:
         return [_relabelled(type, _broadcast(inputs, len(type.shape or ()))) for type in tensors]
     if any(isinstance(n, Capped) and n not in labels for n in tensors[0].dim_names or ()):
         return types
     found = _probed(op, inputs, attrs, labels)
     # Both orders must agree, since a rule may choose the lesser of two sizes.
-    again = _probed(op, inputs, attrs, labels[::-1]) if len(labels) > 1 else found
+    is_settled = len(labels) == 1 or op.reduces or not any(map(any, found))
+    again = found if is_settled else _probed(op, inputs, attrs, labels[::-1])
     if not len(found) == len(again) == len(tensors):
         return [unlabelled(type) for type in types]
     return [
@@ -68,9 +68,8 @@ def with_labels(
 
 
 def _labels_of(x: Value) -> list[str]:
-    names = x.type.dim_names if isinstance(x.type, TensorType) else None
-    entries = () if x.partial is None else x.partial.labels.flat
-    return [label for label in (*(names or ()), *entries) if label]
+    names = getattr(x.type, "dim_names", None) or ()
+    return list(filter(None, names if x.partial is None else x.partial.labels.flat))
 
 
 def _relabelled(type: TensorType, labels: Sequence[str | None]) -> Type:
@@ -110,12 +109,12 @@ def _probed(
 def _standing_in(x: Value, stand_ins: Mapping[Any, int]) -> Value:
     if x.tensor.dim_names:
         sizes = [stand_ins.get(size, size) for size in x.tensor.labelled_shape or ()]
-        return replace(x, type=TensorType(x.dtype, sizes))
+        return Value(TensorType(x.dtype, sizes), x.maker, x.scope)
     if x.partial is None or not any(x.partial.labels.flat):
         return x
     numbers, mask, labels = x.partial
     filled = [stand_ins.get(*entry) for entry in zip(labels.flat, numbers.flat, strict=True)]
     numbers, mask = np.array(filled, np.int64).reshape(mask.shape), mask | labels.astype(bool)
     if mask.all():
-        return replace(x, known=numbers, partial=None, maker=None)
-    return replace(x, partial=x.partial._replace(numbers=numbers, mask=mask))
+        return Value(x.type, scope=x.scope, known=numbers)
+    return Value(x.type, x.maker, x.scope, partial=Partial(numbers, mask, labels))

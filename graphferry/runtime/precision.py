@@ -55,6 +55,8 @@ _SUMS = Named("sums", _LEVELS @ constant("w") | Call(ops.conv, _LEVELS, constant
 @EXACT_PRODUCTS.on(Call(ops.cast, _SUMS, dtype=FLOAT32) | _SUMS)
 def _in_float32(found: Match, rewriter: Rewriter) -> Value | None:
     layer, zero = found["sums"].node, found.get("zero")
+    if found["root"].dtype == FLOAT32:
+        return rewriter.state.get(layer)
     if found["w"].ndim < 2:
         return None
     w = found["w"].known.astype(FLOAT32, order="C")
@@ -65,4 +67,5 @@ def _in_float32(found: Match, rewriter: Rewriter) -> Value | None:
         return None
     x = ops.cast(rewriter.new(found["x"]), FLOAT32)
     x = x if zero is None else x - ops.cast(rewriter.new(zero), FLOAT32)
-    return ops.cast(layer.op(x, w, **layer.attrs), found["root"].dtype)
+    rewriter.state[layer] = layer.op(x, w, **layer.attrs)
+    return ops.cast(rewriter.state[layer], INT32)

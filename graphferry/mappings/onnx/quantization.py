@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.formats.onnx.tensors import decode_dtype
@@ -30,8 +32,9 @@ def zero_point(zero: Value | None, dtype: DType) -> Value:
     """A scalar if it is absent or the same throughout, which more kernels take."""
     if zero is None:
         return ops.zero(dtype)
-    numbers = zero.known.ravel() if zero.is_constant and zero.ndim and not zero.is_weight else ()
-    return ops.constant(numbers[0]) if len(numbers) and (numbers == numbers[0]).all() else zero
+    if zero.is_constant and zero.ndim and not zero.is_weight and np.unique(zero.known).size == 1:
+        return ops.constant(zero.known.flat[0])
+    return zero
 
 
 def _linear(

@@ -11,7 +11,7 @@ from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer, window_attributes
 from graphferry.exporter.targets import NATIVE, Site, only_if
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, is_float, is_integer
+from graphferry.graph.dtypes import FLOAT16, FLOAT64, is_float, is_integer
 from graphferry.ops.decompositions.windows import is_empty, peaks_without_nan
 from graphferry.ops.windows import value_sweeps
 
@@ -53,7 +53,7 @@ def max_pool(
     # In onnxruntime, whether NaN wins depends on where it lies. Ruling it out between the layers
     # of a network would take them out of the runtime's fast layout, so there it is left to it.
     if _follows_layer(x):
-        return ops.cast(peaks(ops.widened(x)), x.dtype)
+        return ops.cast(peaks(x if x.dtype == FLOAT16 else ops.widened(x)), x.dtype)
     return peaks_without_nan(peaks, x, finite)
 
 
