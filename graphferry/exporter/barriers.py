@@ -37,7 +37,7 @@ def insert_barriers(
     rounding = Rounding(graph)
 
     def needs_barrier(x: Value, reader: Node) -> bool:
-        if (producer := _producer(x)) is None:
+        if (producer := producer_of(x)) is None:
             return False
         if miscompiles(producer, reader):
             return True
@@ -58,7 +58,7 @@ def insert_barriers(
     return rewrite(graph, rule, folds_weights=True)
 
 
-def _producer(x: Value) -> Node | None:
+def producer_of(x: Value) -> Node | None:
     """The node that computes the elements of `x`. Optimisers move or drop what only rearranges."""
     while x.node and x.node.op.moves == (0,):
         x = x.node.inputs[0]

@@ -115,9 +115,9 @@ def test_bytes_of_mixed_sign_are_written_so_that_no_processor_saturates(tmp_path
     }
 
 
-def rounded(x, scale=0.02):
-    scale = np.float32(scale)
-    return ops.dequantize(ops.quantize(x, scale, np.uint8(128)), scale, np.uint8(128))
+def rounded(x, scale=0.02, zero=None):
+    scale, zero = np.float32(scale), np.uint8(128) if zero is None else zero
+    return ops.dequantize(ops.quantize(x, scale, zero), scale, zero)
 
 
 W, FILTER = levels(64, 256), RNG.normal(size=(1, 1, 8, 8)).astype("f")
@@ -130,13 +130,35 @@ SCALE, BLOCKS, NIBBLES = scales(256), scales(2, 256), (W // 16).astype(gf.Tensor
         (lambda x: x @ ops.dequantize(W, SCALE, np.int8(0)), X),
         (lambda x: x @ ops.dequantize(NIBBLES, BLOCKS, ops.zero(NIBBLES.dtype), 0, 32), X),
         (lambda x: rounded(x) @ ops.dequantize(W, BLOCKS, np.int8(0), 0, 32), X),
+        (lambda x: rounded(x) @ ops.dequantize(W // 2, SCALE, np.int8(0)), X),
+        (lambda x: rounded(x, 1e-4, np.int16(0)) @ ops.dequantize(W, SCALE, np.int8(0)), X),
+        (lambda x: rounded(x[None]) @ ops.dequantize(W // 2, SCALE[0], np.int8(3)), X),
         (lambda x: rounded(rounded(x), 0.0313), X),
         (lambda x: rounded(ops.conv(rounded(x), FILTER), 0.1), IMAGES),
     ],
-    ids=["weights only", "int4 blocks", "int8 blocks", "two grids", "float weights"],
+    ids=[
+        "weights only",
+        "int4 blocks",
+        "int8 blocks",
+        "bytes",
+        "int16",
+        "batched",
+        "two grids",
+        "float weights",
+    ],
 )
 def test_onnxruntime_quantises_nothing_more_than_the_model_does(function, x, tmp_path):
-    assert "DequantizeLinear" in exported(traced(function, x), tmp_path, x)
+    exported(traced(function, x), tmp_path, x)
+    assert (tmp_path / "m.onnx").stat().st_size < 1.4 * W.nbytes
+
+
+def test_onnxruntime_dequantises_the_weights_of_a_float_product_just_once(tmp_path):
+    traced(lambda x: x @ ops.dequantize(W, SCALE, np.int8(1))).save(tmp_path / "m.onnx")
+    assert run_onnx(tmp_path / "m.onnx", X)[1] == {"MatMul": 1}
+
+
+def convolved(x, w):
+    return ops.conv(x[None], w)
 
 
 def to_bytes(x, low):
@@ -146,12 +168,12 @@ def to_bytes(x, low):
 @pytest.mark.parametrize(
     ("function", "raised"),
     [
-        (lambda x: x @ ((ops.cast(W, "float32") - 3) * SCALE), "DequantizeLinear"),
+        (lambda x: convolved(x, (ops.cast(W[None], "float32") - 3) * SCALE), "DequantizeLinear"),
         (lambda x: to_bytes(x, -128), "QuantizeLinear"),
         (lambda x: to_bytes(x, -100), "QuantizeLinear"),
         (lambda x: ops.cast(to_bytes(x, -127), "int32") @ ops.cast(W, "int32"), "MatMulInteger"),
-        (lambda x: x @ ((ops.cast(W, "float32") - 0.5) * SCALE), None),
-        (lambda x: x @ (ops.cast(W, "float32") / SCALE), None),
+        (lambda x: convolved(x, (ops.cast(W[None], "float32") - 0.5) * SCALE), None),
+        (lambda x: convolved(x, ops.cast(W[None], "float32") / SCALE), None),
         (lambda x: to_bytes(x, -100.5), None),
     ],
 )

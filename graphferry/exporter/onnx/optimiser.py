@@ -2,17 +2,46 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphferry import ops
-from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers
-from graphferry.graph import Graph, Node
-from graphferry.graph.dtypes import bit_width, is_float, is_integer
+from graphferry.exporter.barriers import CONTRACTIONS, insert_barriers, producer_of
+from graphferry.graph import Graph, Node, Value, rewrite
+from graphferry.graph.dtypes import is_float, is_integer
 from graphferry.passes.rounding import ARITHMETIC, PRODUCTS
 
 _SCALING = (ops.multiply, ops.divide)
 
 
 def guard_against_optimiser(graph: Graph) -> Graph:
-    return insert_barriers(graph, _regroups, _miscompiles)
+    return _with_foldable_weights(insert_barriers(graph, _regroups, _miscompiles))
+
+
+def _with_foldable_weights(graph: Graph) -> Graph:
+    """Quantised weights that multiply floats are cast and scaled, which onnxruntime does just once.
+
+    After a DequantizeLinear it would use MatMulNBits, which rounds the floats to int8. Behind a
+    barrier it would dequantise the weights in every run.
+    """
+    expanded = set()
+    for product in (node for node in graph.walk() if node.op is ops.matmul):
+        x, w = product.inputs[0].node, producer_of(product.inputs[1])
+        if w is None or w.op is not ops.dequantize or not w.inputs[0].is_constant:
+            continue
+        if not (_dequantizes_bytes(x) and _dequantizes_bytes(w)):
+            expanded.add(w)
+
+    def rule(node: Node, inputs: list[Value]) -> Value | None:
+        return node.op.expand(inputs, node.attrs) if node in expanded else None
+
+    return rewrite(graph, rule, folds_weights=True) if expanded else graph
+
+
+def _dequantizes_bytes(node: Node | None) -> bool:
+    """Whether it can be fused into one of onnxruntime's integer products."""
+    if node is None or node.op is not ops.dequantize or node.attrs["block_size"]:
+        return False
+    return node.inputs[0].dtype in (np.int8, np.uint8)
 
 
 def _requantizes(dequantized: Node, reader: Node) -> bool:
@@ -21,14 +50,8 @@ def _requantizes(dequantized: Node, reader: Node) -> bool:
     if reader.op is ops.quantize:
         # It merges two pairs of quantize and dequantize into one with a range of its own.
         return reader.inputs[0] is dequantized.outputs[0] and bool(levels.made_by(ops.quantize))
-    if reader.op not in PRODUCTS:
-        return False
-    if not levels.is_constant:
-        # It quantises a layer's float weights if the layer's input is dequantised.
-        return reader.inputs[1].is_constant
-    # Its product of floats and quantised weights, MatMulNBits, rounds the floats to int8.
-    is_plain = bit_width(levels.dtype) == 8 and not dequantized.attrs["block_size"]
-    return reader.op is ops.matmul and not (is_plain and reader.inputs[0].made_by(ops.dequantize))
+    # It quantises a layer's float weights if the layer's input is dequantised.
+    return reader.op in PRODUCTS and reader.inputs[1].is_constant
 
 
 def _miscompiles(producer: Node, reader: Node) -> bool:
