@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -90,11 +91,21 @@ def external_bytes(proto: Any, locate: Locate) -> bytes:
     entries = {entry.key: entry.value for entry in proto.external_data}
     path = locate(entries.get("location", ""))
     size, numbers = path.stat().st_size, [entries.get(key, "0") for key in ("offset", "length")]
-    if not all(text.isdecimal() for text in numbers) or sum(map(int, numbers)) > size:
-        raise GraphFerryError(f"{path.name} is truncated: tensor {proto.name!r} does not lie in it")
-    with path.open("rb") as file:
-        file.seek(int(numbers[0]))
-        return file.read(int(entries.get("length", -1)))
+    if all(text.isdecimal() for text in numbers):
+        # The length is optional, since the shape implies it.
+        offset, length = int(numbers[0]), int(numbers[1]) or _packed_size(proto)
+        if 0 <= length <= size - offset:
+            with path.open("rb") as file:
+                file.seek(offset)
+                return file.read(length)
+    raise GraphFerryError(f"{path.name} is truncated: tensor {proto.name!r} does not lie in it")
+
+
+def _packed_size(proto: Any) -> int:
+    """The bytes that a tensor's elements take, of which several may share one."""
+    dtype = decode_dtype(proto.data_type)
+    narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
+    return (math.prod(proto.dims) * (int(narrow[1]) if narrow else 8 * dtype.itemsize) + 7) // 8
 
 
 def decode_sparse(proto: Any, locate: Locate) -> Array:
