@@ -52,7 +52,8 @@ def _console(body: str) -> str:
         program, *words = shlex.split(line)
         assert program == "graphferry", line
         result = CliRunner().invoke(command_line, words, catch_exceptions=False)
-        transcript += f"$ {line}\n{result.output}"
+        # Progress shows only on a slow machine.
+        transcript += f"$ {line}\n" + re.sub(r"(?m)^\[\d+ s\] .*\n", "", result.output)
     return transcript
 
 

@@ -36,7 +36,7 @@ class Inspection:
 
 def inspect(source: Any, request: Request) -> Inspection:
     opened = open_source(source)
-    survey = opened.survey(request)
+    survey = opened.survey(request := opened.explicit(request))
     names = list(request.outputs or survey.outputs)
     try:
         program = opened.translate(replace(request, outputs=names))

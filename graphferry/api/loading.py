@@ -29,10 +29,11 @@ def load(
     """Import the model at the path `source`, or in a GraphDef or ModelProto.
 
     `inputs` names tensors to feed, alone or each with a shape or a `TensorType`; one that the model
-    computes is cut from what computes it. `outputs` defaults to the model's likely outputs. `fixed`
-    replaces tensors by constants, and `overrides` supplies mappings by op type or node name.
-    `signature` and `tags` choose within a SavedModel. `jit` uses Numba kernels, and `threads` caps
-    the cores that a run uses. `limits` holds for the import and the model, in place of `LIMITS`.
+    computes is cut from what computes it. `outputs` defaults to the model's likely outputs, and
+    "all" adds every tensor on the way to those. `fixed` replaces tensors by constants, and
+    `overrides` supplies mappings by op type or node name. `signature` and `tags` choose within a
+    SavedModel. `jit` uses Numba kernels, and `threads` caps the cores that a run uses. `limits`
+    holds for the import and the model, in place of `LIMITS`.
     """
     # A copy, since the caller may go on to change an array, or the file that it maps.
     fixed = deepcopy(dict(fixed or {}))
@@ -40,4 +41,5 @@ def load(
     if not isinstance(limits, Limits | None):
         raise GraphFerryError(f"limits= takes a graphferry.Limits, got {limits!r:.60}")
     with (limits or current_limits()).applied():
-        return Model(open_source(source).translate(request), jit, threads)
+        opened = open_source(source)
+        return Model(opened.translate(opened.explicit(request)), jit, threads)

@@ -45,8 +45,15 @@ class Model:
         self._state = list(self.program.state.values())
 
     @property
+    def tensors(self) -> dict[str, Type]:
+        """The type of every tensor that `outputs=` can name, in the order of their computation."""
+        program = self.program
+        named = {**program.input_values, **program.graph.names, **program.output_values}
+        return {name: value.type for name, value in named.items()}
+
+    @property
     def weights(self) -> Mapping[str, Array]:
-        """The float constants and variables, by their source names. They cannot be written to."""
+        """The float and quantised constants and variables, by their source names, read-only."""
         return MappingProxyType(weights_of(self.program))
 
     def with_weights(self, weights: Mapping[str, Any]) -> Model:
@@ -68,8 +75,8 @@ class Model:
         with seeded(seed):
             return dict(zip(self.outputs, self._results(args), strict=True))
 
-    def __call__(self, *args: Any) -> Any:
-        """`run`, with inputs in order. One output is returned alone, and several as a tuple.
+    def __call__(self, /, *args: Any, **named: Any) -> Any:
+        """`run`, with inputs in order or by keyword. Several outputs are returned as a tuple.
 
         Called on traced values, the model becomes a part of the one being traced.
         """
@@ -78,7 +85,13 @@ class Model:
                 f"the model takes {counted(len(self.inputs), 'input')}, got {len(args)}"
             )
         feeds = dict(zip(self.inputs, args, strict=False))
-        is_traced = ACTIVE.get() is not None and any(isinstance(arg, Value) for arg in args)
+        for name, data in named.items():
+            if (ours := spelling(name, self.inputs) or name) in feeds:
+                raise GraphFerryError(f"input {ours!r} is fed twice")
+            if ours not in self.inputs and spelling(name, self.program.unused_inputs) is None:
+                raise self._unknown_input(name)
+            feeds[ours] = data
+        is_traced = ACTIVE.get() is not None and any(isinstance(x, Value) for x in feeds.values())
         results = embed(self.program, feeds) if is_traced else self._results(self.arguments(feeds))
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -8,6 +8,7 @@ from typing import Any
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Builder, Program, Type
+from graphferry.graph.feeds import spelling
 from graphferry.graph.op import as_value
 
 
@@ -26,5 +27,7 @@ def trace(function: Callable[..., Any], /, **input_types: Type) -> Model:
             raise GraphFerryError("the traced function must return a value, or a dict of them")
         named = result if isinstance(result, Mapping) else {"output": result}
         outputs = {name: as_value(output) for name, output in named.items()}
-        graph = builder.finish(list(outputs.values()), {**outputs, **inputs})
+        own = {**outputs, **inputs}
+        inner = {name: x for name, x in builder.names.items() if spelling(name, own) is None}
+        graph = builder.finish(list(outputs.values()), {**inner, **own})
     return Model(Program(graph, tuple(inputs), tuple(outputs)))

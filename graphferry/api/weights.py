@@ -8,26 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.errors import GraphFerryError, suggestions
 from graphferry.graph import Program, constant, rewrite
-from graphferry.graph.dtypes import Array, is_float
+from graphferry.graph.dtypes import Array
 from graphferry.graph.feeds import conform, spelling
 from graphferry.graph.types import type_of
 
 
 def weights_of(program: Program) -> dict[str, Array]:
-    """Named float constants in the order of their use, then float defaults and starting state."""
-    constants = {
-        x.name: x.known
-        for x in program.graph.constants()
-        if x.name and x.is_weight and x.name not in program.graph.fixed_weights
-    }
+    """Named constants in the order of their use, then defaults and starting state."""
+    graph = program.graph
+    # A quantised bias looks like a shape, but for what reads it.
+    dequantized = {node.inputs[0] for node in graph.walk() if node.op is ops.dequantize}
+    found = {value: value for value in graph.constants()}
+    for name, array in {**program.defaults, **program.state}.items():
+        if isinstance(array, np.ndarray):
+            found[program.tensors[name]] = constant(array, name=name)
+    closed = graph.fixed_weights | program.shared_names
     return {
-        name: np.broadcast_to(array, array.shape)  # a view that cannot be written
-        for name, array in {**constants, **program.defaults, **program.state}.items()
-        if isinstance(array, np.ndarray)
-        and is_float(array.dtype)
-        and name not in program.shared_names
+        x.name: np.broadcast_to(x.known, x.known.shape)  # a view that cannot be written
+        for value, x in found.items()
+        if x.name and (x.is_weight or value in dequantized) and x.name not in closed
     }
 
 

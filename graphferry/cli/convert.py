@@ -56,6 +56,7 @@ def convert(
             "--no-verify skips the check that --strict, --input, --seed and --tolerance are for"
         )
 
+    from graphferry.cli.progress import showing_progress
     from graphferry.exporter.options import Options
     from graphferry.exporter.saving import check_destination
     from graphferry.parity import conversion
@@ -70,6 +71,7 @@ def convert(
         outcome = conversion.convert_unchecked(program, destination, wanted)
     else:
         feeds = options.given_feeds(files, model)
+        click.get_current_context().with_resource(showing_progress())
         outcome = conversion.convert(
             model, destination, wanted, feeds, strict=strict, tolerance=tolerance, seed=seed
         )

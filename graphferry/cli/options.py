@@ -35,6 +35,7 @@ class ModelChoice:
     set: Sequence[str]
     signature: str | None
     tags: str | None
+    output_all: bool = False
 
     def request(self) -> Request:
         from graphferry.graph.feeds import spelling
@@ -45,7 +46,8 @@ class ModelChoice:
         fixed = {name: _value(text) for name, text in _pairs("--set", self.set)}
         inputs = {**dict.fromkeys(cuts), **shapes}
         tags = self.tags.split(",") if self.tags else None
-        return Request.of(inputs, self.output or None, self.signature, None, fixed, tags)
+        request = Request.of(inputs, self.output or None, self.signature, None, fixed, tags)
+        return replace(request, all_outputs=self.output_all)
 
     def imported(self) -> Imported:
         from graphferry.formats.registry import FORMATS
@@ -75,7 +77,8 @@ class ModelChoice:
         options = {"--output": self.output, "--cut": self.cut, "--shape": self.shape}
         options |= {"--set": self.set, "--signature": [self.signature] if self.signature else []}
         options |= {"--tags": [self.tags] if self.tags else []}
-        return [word for flag, texts in options.items() for text in texts for word in (flag, text)]
+        words = [word for flag, texts in options.items() for text in texts for word in (flag, text)]
+        return words + ["--output-all"] * self.output_all
 
 
 def _pairs(flag: str, texts: Iterable[str]) -> list[tuple[str, str]]:
@@ -112,11 +115,10 @@ def _note_debug(ctx: click.Context, _: click.Parameter, times: int) -> None:
     if times and ctx.meta[DEBUG] > 1:
         import logging
 
-        log, handler = logging.getLogger("graphferry.passes"), logging.StreamHandler()
-        ctx.find_root().call_on_close(functools.partial(log.removeHandler, handler))
-        ctx.find_root().call_on_close(functools.partial(log.setLevel, log.level))
-        log.addHandler(handler)
-        log.setLevel(logging.DEBUG)
+        from graphferry.cli.progress import logging_to
+
+        passes = logging_to("graphferry.passes", logging.DEBUG, logging.StreamHandler())
+        ctx.find_root().with_resource(passes)
 
 
 def _apply_limits(ctx: click.Context, _: click.Parameter, texts: Sequence[str]) -> None:
@@ -171,6 +173,7 @@ _MODEL_OPTIONS = [
     click.option(
         "--output", multiple=True, metavar="NAME", help="A tensor to compute. Repeatable."
     ),
+    click.option("--output-all", is_flag=True, help="Also give every tensor on the way."),
     click.option("--cut", multiple=True, metavar="NAME", help="Make a tensor an input."),
     click.option("--shape", multiple=True, metavar="NAME=1,8,8,3", help="Give an input's shape."),
     click.option("--set", multiple=True, metavar="NAME=VALUE", help="Fix an input to a value."),

@@ -46,8 +46,8 @@ def verify(
 
     MODEL is a model, or a folder of the cases that --record writes.
     """
+    from graphferry.cli.progress import showing_progress
     from graphferry.parity.cases import folders, recording
-    from graphferry.parity.reports.html import write_page
     from graphferry.parity.verification import verify_imported
 
     if found := folders.find_cases(choice.path):
@@ -64,6 +64,7 @@ def verify(
     if record and reproducer and _overlap(record.resolve(), reproducer.resolve()):
         raise GraphFerryError("--record and --reproducer each need a folder of their own")
     feeds = options.given_feeds(files, model)
+    click.get_current_context().with_resource(showing_progress())
     report = verify_imported(
         model,
         feeds,
@@ -82,7 +83,7 @@ def verify(
         recording.record(model, record, report.feeds)
         tell(f"recorded {record}")
     if html:
-        write_page(report, html)
+        report.save_html(html)
         tell(f"wrote {html}")
     if not report.ok:
         raise SystemExit(2 if report.unproven else 1)

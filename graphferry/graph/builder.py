@@ -54,6 +54,8 @@ class Builder:
         self.nodes: list[Node] = []
         self.captures: dict[Value, Value] = {}
         self.fixed_weights: set[str] = set()
+        self.names: dict[str, Value] = {}
+        """Those that the models called in it gave to their tensors."""
         self._parent: Builder | None = None
         self._depth = 0
         self.spending = Spending()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ReferenceType
 
 from graphferry.errors import GraphFerryError
-from graphferry.graph.dtypes import Array, DType, as_array, is_float
+from graphferry.graph.dtypes import Array, DType, as_array, is_float, is_integer
 from graphferry.graph.regions import Region
 from graphferry.graph.text import format_graph
 from graphferry.graph.types import Dim, Shape, TensorType, Type
@@ -115,8 +115,14 @@ class Value:
 
     @property
     def is_weight(self) -> bool:
-        """Named float constants stay in the graph, so that they can be replaced and trained."""
-        return self.name is not None and is_float(self.dtype)
+        """Whether it is a named constant of floats, or a quantised matrix or filter.
+
+        Those stay in the graph, so that they can be replaced. Other integers are sizes and axes.
+        """
+        if self.name is None:
+            return False
+        is_quantized = is_integer(self.dtype) and self.dtype.itemsize <= 2 and self.ndim > 1
+        return is_quantized or is_float(self.dtype)
 
     def static(self, what: str) -> Any:
         """The contents as Python numbers or lists, for code that cannot wait until run time."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from graphferry.errors import GraphFerryError, suggestions
@@ -25,6 +25,8 @@ class Request:
     """Mappings by node name or op type."""
     signature: str | None = None
     tags: Sequence[str] | None = None
+    all_outputs: bool = False
+    """Whether the tensors on the way to the outputs are wanted too. See `SourceModel.explicit`."""
 
     @classmethod
     def of(
@@ -39,6 +41,10 @@ class Request:
         """From the arguments of `load`."""
         if not isinstance(inputs, Mapping):
             inputs = dict.fromkeys(_names(inputs) or ())
+        if outputs == "all":
+            return replace(
+                cls.of(inputs, None, signature, overrides, fixed, tags), all_outputs=True
+            )
         if (outputs := _names(outputs)) == []:
             raise GraphFerryError("outputs is empty; pass None to have them inferred")
         return cls(outputs, inputs, fixed or {}, overrides or {}, signature, _names(tags))

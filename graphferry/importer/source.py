@@ -46,6 +46,16 @@ class SourceModel(ABC):
     def translate(self, request: Request, listing: Listing | None = None) -> Program:
         """The part that `request` asks for. `listing` is filled with the source's own tensors."""
 
+    def explicit(self, request: Request) -> Request:
+        """`request`, with a name for each computed tensor in place of `all_outputs`."""
+        if not request.all_outputs:
+            return request
+        request = replace(request, all_outputs=False)
+        program = self.translate(request)
+        computed = [name for name, value in program.graph.names.items() if value.node]
+        inner = [name for name in computed if spelling(name, program.outputs) is None]
+        return replace(request, outputs=[*inner, *program.outputs])
+
     def applicable(self, request: Request) -> Request:
         """`request`, which was made for another file, less the choices that this one lacks."""
         return replace(request, signature=None, tags=None)

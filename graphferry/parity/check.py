@@ -34,7 +34,7 @@ from graphferry.parity.references.runners import (
 )
 from graphferry.parity.references.tracing import Trace
 from graphferry.parity.reports.report import Comparison, Report
-from graphferry.parity.trials import Trial
+from graphferry.parity.trials import PROGRESS, Trial
 
 
 class SubjectFailed(GraphFerryError):
@@ -115,11 +115,14 @@ class Check:
         self, trials: Sequence[Trial], references: Outcomes, subjects: Outcomes
     ) -> Iterator[_Run]:
         refusals = []
-        for trial in trials:
+        for number, trial in enumerate(trials, 1):
+            PROGRESS.info("running input set %d of %d", number, len(trials))
             expected, actual = next(references), next(subjects)
             if isinstance(expected, GraphFerryError):
                 refusals.append(expected)
                 continue
+            what = "nodes" if expected.tensors else "outputs"
+            PROGRESS.info("comparing the %s on input set %d of %d", what, number, len(trials))
             report = self._outputs(trial, expected, actual)
             yield _Run(trial, expected, actual, report, chaotic_outputs(report))
             del expected, actual  # or two sets of tensors are held at once

@@ -12,7 +12,7 @@ from graphferry.errors import GraphFerryError, suppress_refusal
 from graphferry.graph import TensorType, Type, Value
 from graphferry.graph.dtypes import is_integer
 from graphferry.graph.feeds import spelling
-from graphferry.graph.types import compatible, merge_shapes, tensor_type
+from graphferry.graph.types import Shape, compatible, merge_shapes, tensor_type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
 from graphferry.parity.references.runners import Imported
@@ -30,6 +30,8 @@ class Counterpart:
     remarks: Sequence[str] = ()
     channels_first: Sequence[str] = ()
     """The model's inputs that it is known to take with their last axis in second place."""
+    channels_last: Sequence[str] = ()
+    """Those that it takes with their second axis last."""
 
     @classmethod
     def of(cls, against: Any, model: Imported) -> Counterpart:
@@ -45,14 +47,14 @@ class Counterpart:
         if lacking := [name for name in theirs if name not in pairs]:
             raise _unpaired("input", lacking[0], other, model, ours)
         inputs = {name: its_name for its_name, name in pairs.items()}
-        shapes = {
-            name: merge_shapes(a.shape, b.shape)
-            for name, its_name in inputs.items()
-            if isinstance(a := ours[name], TensorType)
-            and isinstance(b := theirs[its_name], TensorType)
-            and compatible(a.shape, b.shape)
-            and merge_shapes(a.shape, b.shape) != a.shape
-        }
+        shapes, moved = {}, {axis: list[str]() for axis in (None, 1, -1)}
+        for name, its_name in inputs.items():
+            a, b = ours[name], theirs[its_name]
+            if isinstance(a, TensorType) and isinstance(b, TensorType):
+                axis, shape = _best_layout(a.shape, b.shape)
+                moved[axis].append(name)
+                if compatible(a.shape, shape) and merge_shapes(a.shape, shape) != a.shape:
+                    shapes[name] = merge_shapes(a.shape, shape)
         if shapes or outputs != list(model.program.outputs):
             specs = {
                 **{n: s for n, s in model.request.inputs.items() if not spelling(n, shapes)},
@@ -64,19 +66,35 @@ class Counterpart:
             model = replace(model, request=request, program=model.source.translate(request))
         if not (model.program.state and other.program.state):
             model, other = replace(model, steps=1), replace(other, steps=1)
-        return cls(other, model, inputs, remarks)
+        return cls(other, model, inputs, remarks, moved[1], moved[-1])
 
     def feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        types = self.model.program.input_values
+        def laid_out(name: str, x: Any) -> Any:
+            if name in self.channels_first:
+                return np.moveaxis(x, -1, 1)
+            return np.moveaxis(x, 1, -1) if name in self.channels_last else x
+
         given = {
-            self.inputs[name]: np.moveaxis(x, -1, 1) if name in self.channels_first else x
-            for name, x in feeds.items()
-            if name in self.inputs
+            self.inputs[name]: laid_out(name, x) for name, x in feeds.items() if name in self.inputs
         }
-        laid_out = {
-            name: in_layout(x, tensor_type(types[name].type).shape) for name, x in given.items()
-        }
-        return self.model.conformed(laid_out)
+        return self.model.conformed(given)
+
+
+def _best_layout(ours: Shape, theirs: Shape) -> tuple[int | None, Shape]:
+    """Where the other model has the channels, if not where we do; and its shape in our layout.
+
+    Open sizes fit anything, so the layout in which the most known sizes agree is taken.
+    """
+    if ours is None or theirs is None or len(ours) != len(theirs) or len(ours) < 3:
+        return None, theirs
+    batch, *rest = theirs
+    layouts = {None: theirs, 1: (batch, *rest[1:], rest[0]), -1: (batch, rest[-1], *rest[:-1])}
+
+    def agreement(layout: tuple[int | None, Shape]) -> tuple[bool, int]:
+        pairs = zip(ours, layout[1] or (), strict=True)
+        return compatible(ours, layout[1]), sum(a == b for a, b in pairs if a is not None)
+
+    return max(layouts.items(), key=agreement)
 
 
 def _opened(against: Any, model: Imported, remarks: list[str]) -> tuple[Imported, list[str]]:

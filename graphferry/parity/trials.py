@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,8 @@ from graphferry.parity.references.runners import Imported, Results
 from graphferry.parity.reports.report import Comparison, Report
 
 ADVICE = "\nThe inputs were generated; give real ones with --input, or sizes with --shape."
+PROGRESS = logging.getLogger("graphferry.progress")
+"""Tells each stage of a check, at info level."""
 _ORDINARY_SETS = ("usual", "edges")
 
 
@@ -47,6 +50,7 @@ class Trial:
         if feeds is not None:
             _check_loops_end(model.program, feeds)
             return [cls.given(model, feeds)]
+        PROGRESS.info("generating inputs")
         noise = _noise_of(model)
         return [
             cls(

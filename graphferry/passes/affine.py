@@ -7,6 +7,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Graph, Node, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array
+from graphferry.graph.text import logged
 from graphferry.passes.patterns import (
     Call,
     Either,
@@ -24,6 +25,7 @@ _FOLDING = Rules()
 _ZERO_PADDED = Call(ops.pad, "x", constant("widths"), 0, mode="constant")
 
 
+@logged
 def fold_affine(graph: Graph) -> Graph:
     """A lowered `graph`, with the constant arithmetic after a `conv` or `matmul` reduced to one add.
 

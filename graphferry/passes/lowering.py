@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from graphferry.graph import Graph, Node, Op, TensorType, Type, Value, constant, rewrite
 from graphferry.graph.dtypes import zeros
+from graphferry.graph.text import logged
 from graphferry.passes.affine import fold_affine
 from graphferry.passes.pruning import prune_control_flow
 from graphferry.passes.raising import raise_loops, raise_ops
@@ -13,6 +14,7 @@ from graphferry.passes.sharing import share_duplicates
 from graphferry.passes.transposes import sink_transposes
 
 
+@logged
 def lower(
     graph: Graph,
     keep: Collection[Op] = (),

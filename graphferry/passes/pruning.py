@@ -10,8 +10,10 @@ from itertools import zip_longest
 from graphferry.graph import Graph, Node, Value, constant, rewrite
 from graphferry.graph.regions import flows
 from graphferry.graph.rewrite import remake
+from graphferry.graph.text import logged
 
 
+@logged
 def prune_control_flow(graph: Graph) -> Graph:
     """A loop that was trained through keeps every intermediate of every step, for instance."""
     if not any(node.subgraphs for node in graph.nodes):

@@ -17,12 +17,14 @@ from graphferry.graph import (
     current_builder,
     rewrite,
 )
+from graphferry.graph.text import logged
 from graphferry.ops.rules import normalize_axes
 from graphferry.ops.slices import slice_axes
 
 Perm = Sequence[int]
 
 
+@logged
 def sink_transposes(graph: Graph) -> Graph:
     """An equivalent graph, with each transpose moved past the ops that do not depend on layout."""
     if not any(node.op is ops.transpose for node in graph.walk()):

@@ -11,6 +11,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
+from graphferry.graph.text import logged
 from graphferry.graph.types import static_size
 from graphferry.ops.windows import plan_sweeps
 from graphferry.passes.affine import is_per_channel, unpadded
@@ -32,6 +33,7 @@ from graphferry.runtime.plan import fits_buffer
 _FUSIONS = Rules()
 
 
+@logged
 def fuse(graph: Graph, jit: bool) -> Graph:
     rules = arithmetic_rules(graph, _has_steps) + _FUSIONS
     # The compiled kernels check bounds as they go, and so need no margins.

@@ -5,9 +5,11 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.dtypes import is_float
+from graphferry.graph.text import logged
 from graphferry.runtime.plan import fits_buffer
 
 
+@logged
 def hoist(graph: Graph) -> Graph:
     loops = (node for node in graph.walk() if node.op in (ops.while_op, ops.scan_op))
     looped = {node for loop in loops for part in loop.subgraphs for node in part.nodes}

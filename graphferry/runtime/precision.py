@@ -7,6 +7,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Graph, Node, TensorType, Value, rewrite
 from graphferry.graph.dtypes import FLOAT16, FLOAT32, INT32, is_narrow_float
+from graphferry.graph.text import logged
 from graphferry.passes.patterns import Call, Match, Named, Rewriter, Rules, constant
 from graphferry.passes.rounding import Rounding
 
@@ -14,6 +15,7 @@ _ACCUMULATING = (ops.matmul, ops.conv, ops.softmax)
 _BETWEEN = (ops.add, ops.multiply, ops.select)
 
 
+@logged
 def round_later(graph: Graph, *, keeps_float16: bool = False, decompresses: bool = False) -> Graph:
     """Compute chains of narrow float ops in float32 and round once, as fused kernels do.
 

@@ -127,7 +127,9 @@ def _faults(
             problem += (
                 f", which first differs at {suspect.node or suspect.name} ({suspect.op_type})"
             )
-            found = replace(found, shape=suspects[found.name].shape)
+            if near is None and suspects[found.name].size != data.size:
+                # One of the same size is in another layout, which is no fault.
+                found = replace(found, shape=suspects[found.name].shape)
         faults[name] = replace(found, problem=problem + (f": {near.problem}" if near else ""))
     # Any more than the other model has are right branches, fused into the node that joins them.
     likeliest = sorted(faults, key=lambda name: faults[name].error or math.inf)

@@ -47,7 +47,7 @@ class Imported:
         if label is None:
             label = str(source) if isinstance(source, str | os.PathLike) else "the model"
         opened = open_source(source)
-        program = opened.translate(request)
+        program = opened.translate(request := opened.explicit(request))
         return cls(label, opened, request, program, _STEPS if program.state else 1)
 
     @property

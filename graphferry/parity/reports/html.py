@@ -7,11 +7,14 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from string import Template
+from typing import TYPE_CHECKING
 
 from graphferry.errors import counted
 from graphferry.files import staged
 from graphferry.parity.reports.html_figures import error_plot, neighbourhood, number, text
-from graphferry.parity.reports.report import Comparison, Report
+
+if TYPE_CHECKING:
+    from graphferry.parity.reports.report import Comparison, Report
 
 
 def write_page(report: Report, path: Path) -> None:

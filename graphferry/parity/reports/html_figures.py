@@ -5,9 +5,12 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from graphferry.errors import printable
-from graphferry.parity.reports.report import Comparison
+
+if TYPE_CHECKING:
+    from graphferry.parity.reports.report import Comparison
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 290, 48, 540, 12, 262
 _BOX_WIDTH, _BOX_HEIGHT, _COLUMN, _ROW = 172, 38, 184, 62

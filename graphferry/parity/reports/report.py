@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from graphferry.errors import counted, printable
 from graphferry.graph.types import format_shape
+from graphferry.parity.reports.html import write_page
 
 NO_COUNTERPART = "no counterpart"
 
@@ -125,6 +128,10 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as one web page, which loads nothing else."""
+        write_page(self, Path(path))
+
     def as_dict(self) -> dict[str, Any]:
         first = self.first_divergence
         return {
@@ -161,7 +168,10 @@ class Report:
             f"first divergence: {first.node} ({first.op_type})",
             f"  tensor   {first.name}  {first.type}",
         ]
-        if first.shape is not None and first.reference_shape is not None:
+        if (
+            None not in (first.shape, first.reference_shape)
+            and first.shape != first.reference_shape
+        ):
             ours, theirs = format_shape(first.shape), format_shape(first.reference_shape)
             lines.append(f"  shapes   {ours}, and {theirs} in the reference")
         if first.reads:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 
 from graphferry import ops
 from graphferry.graph import Graph, Op
+from graphferry.graph.text import logged
 from graphferry.passes.raising import loops, recurrent
 from graphferry.passes.raising.batch_norms import raise_batch_norms
 from graphferry.passes.raising.quantization import raise_quantization
@@ -23,6 +24,7 @@ Stage = Callable[[Graph, Collection[Op]], Graph]
 _STAGES: tuple[Stage, ...] = (raise_batch_norms, raise_quantization)
 
 
+@logged
 def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
     """`graph`, with ops of `keep` for what lowering would hide. Its weights are not yet folded."""
     for stage in _STAGES:
@@ -30,6 +32,7 @@ def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
     return graph
 
 
+@logged
 def raise_loops(graph: Graph, keep: Collection[Op]) -> Graph:
     """A lowered `graph`, with scans for its counted loops, and recurrent layers for those that fit.
 
