@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 PASS_LOG = logging.getLogger("graphferry.passes")
 _MOST_SHOWN = 8
+_LONGEST_ATTRIBUTE = 42
 
 
 def format_graph(graph: Graph, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> str:
@@ -98,4 +99,5 @@ def _is(attr: Any, default: Any) -> bool:
 def _attribute(attr: Any) -> str:
     if isinstance(attr, np.dtype):
         return dtype_name(attr)
-    return f"{attr:.7g}" if isinstance(attr, float) else f"{attr!r:.80}"
+    text = f"{attr:.7g}" if isinstance(attr, float) else repr(attr)
+    return text if len(text) <= _LONGEST_ATTRIBUTE else f"{text[:_LONGEST_ATTRIBUTE]}..."
