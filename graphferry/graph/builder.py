@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Spending:
-    """The bytes of the constants that have been made for a graph and its subgraphs."""
+class ConstantBudget:
+    """The bytes of constants made for a graph and its subgraphs, as charged against the limits."""
 
     expanded: int = 0
     folded: int = 0
@@ -58,7 +58,7 @@ class Builder:
         """Those that the models called in it gave to their tensors."""
         self._parent: Builder | None = None
         self._depth = 0
-        self.spending = Spending()
+        self.budget = ConstantBudget()
         self._tracings: Counter[Source] | None = None
         # Values point at this, not at the builder, so that they keep no dead nodes alive.
         self._scope = object()
@@ -86,7 +86,7 @@ class Builder:
         )
         child._parent, child._depth, child.source = self, self._depth + 1, self.source
         check_limit("nesting_depth", child._depth, "the nesting of conditionals and loops")
-        child.spending, child._tracings = self.spending, self._tracings
+        child.budget, child._tracings = self.budget, self._tracings
         child.fixed_weights, child.decompresses = self.fixed_weights, self.decompresses
         return child
 
@@ -207,8 +207,8 @@ def current_builder() -> Builder:
 def count_expansion(size: int) -> None:
     """Call before a short form in a file becomes a constant of `size` bytes."""
     if (builder := ACTIVE.get()) is not None:
-        builder.spending.expanded += size
-        check_limit("constant_bytes", builder.spending.expanded, "the sum of expanded constants")
+        builder.budget.expanded += size
+        check_limit("constant_bytes", builder.budget.expanded, "the sum of expanded constants")
 
 
 def subgraph(

@@ -1,4 +1,4 @@
-"""Working out, while a graph is built, the values that do not have to wait for a run."""
+"""Constant folding: computing, while a graph is built, the values that need not wait for a run."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _NO_LABEL = np.array(None)
 
 
 @dataclass(slots=True)
-class Foresight:
+class Folded:
     """Either constants that replace a node, or what is known of the outputs of one that stays."""
 
     constants: tuple[Value, ...] | None = None
@@ -45,44 +45,44 @@ class Foresight:
             outputs[0].partial = self.partial
 
 
-def foresee(
+def fold_constants(
     builder: Builder,
     op: Op,
     inputs: Sequence[Value],
     attrs: Mapping[str, Any],
     types: Sequence[Type],
     returns_tuple: bool,
-) -> Foresight:
+) -> Folded:
     def compute(arrays: Sequence[Any]) -> Sequence[Any]:
         return call_kernel(op, arrays, attrs, types, returns_tuple)
 
     if builder.eager:
-        return Foresight(_constants(compute([value.known for value in inputs]), types))
+        return Folded(_constants(compute([value.known for value in inputs]), types))
     is_known = all(value.known is not None for value in inputs)
     if is_known:
         _check_expansion(inputs, types)
     try:
         if not is_known:
-            return _foresee_entries(op, inputs, attrs, types[0])
+            return _fold_entries(op, inputs, attrs, types[0])
         if op.is_random or any(isinstance(attr, Graph) for attr in attrs.values()):
-            return Foresight()
+            return Folded()
         tensors = [type for type in types if isinstance(type, TensorType)]
         if len(tensors) < len(types):
-            return Foresight()
+            return Folded()
         arrays = [value.known for value in inputs]
         if any(type.dtype == STRING for type in tensors) and _has_much_text(arrays):
-            return Foresight()
+            return Folded()
         folds = all(v.is_constant and (builder.folds_weights or not v.is_weight) for v in inputs)
         if folds and not stays_compressed(builder, op, inputs, types):
-            if _affords(builder, arrays, tensors):
-                return Foresight(_constants(compute(arrays), types))
+            if _charge_budget(builder, arrays, tensors):
+                return Folded(_constants(compute(arrays), types))
         elif all(array.size <= SMALL for array in arrays) and all(map(_is_small, tensors)):
-            return Foresight(known=compute(arrays))
+            return Folded(known=compute(arrays))
     except Exception as error:
         # The node may be in a branch that never runs. If it does run, it fails then.
         if is_bug(error):
             raise
-    return Foresight()
+    return Folded()
 
 
 def stays_compressed(
@@ -118,8 +118,8 @@ def _check_expansion(inputs: Sequence[Value], types: Sequence[Type]) -> None:
                 check_limit("constant_bytes", size * type.dtype.itemsize, f"its result, {type},")
 
 
-def _affords(builder: Builder, arrays: Sequence[Array], types: Sequence[TensorType]) -> bool:
-    """Whether results of `types` fit in what is left for folding; if so, they are charged to it."""
+def _charge_budget(builder: Builder, arrays: Sequence[Array], types: Sequence[TensorType]) -> bool:
+    """Charge results of `types` to the budget for folding, and return whether they fit in it."""
     if all(map(_is_small, types)) and all(array.size <= SMALL for array in arrays):
         return True
     if any(a.nbytes > current_limits().folded_bytes and _stored_size(a) < a.size for a in arrays):
@@ -133,9 +133,9 @@ def _affords(builder: Builder, arrays: Sequence[Array], types: Sequence[TensorTy
         # Rearranging weights is always worth it, however large the model.
         if size > (max(given, SMALL) if builder.folds_weights else SMALL):
             cost += size * type.dtype.itemsize
-    if builder.spending.folded + cost > current_limits().folded_total_bytes:
+    if builder.budget.folded + cost > current_limits().folded_total_bytes:
         return False
-    builder.spending.folded += cost
+    builder.budget.folded += cost
     return True
 
 
@@ -160,29 +160,27 @@ def _constants(results: Sequence[Any], types: Sequence[Type]) -> tuple[Value, ..
     return tuple(values)
 
 
-def _foresee_entries(
-    op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], type: Type
-) -> Foresight:
+def _fold_entries(op: Op, inputs: Sequence[Value], attrs: Mapping[str, Any], type: Type) -> Folded:
     """Carry the known entries of shape vectors through `op`."""
     if op.partial and (entries := op.partial(*inputs)):
         known = np.array([isinstance(entry, int) for entry in entries])
         every = np.array(entries, object)
         numbers = np.where(known, every, 1).astype(INT64)
-        return Foresight(partial=Partial(numbers, known, np.where(known, _NO_LABEL, every)))
+        return Folded(partial=Partial(numbers, known, np.where(known, _NO_LABEL, every)))
     carried = range(len(inputs)) if op.elementwise else op.moved(len(inputs))
     if not carried or not isinstance(type, TensorType) or type.dtype.kind not in "ib":
-        return Foresight()
+        return Folded()
     if not any(inputs[i].partial or inputs[i].is_constant for i in carried) or not _is_small(type):
-        return Foresight()
+        return Folded()
     operands = []
     for position, value in enumerate(inputs):
         if position not in carried:
             if not value.is_constant:
-                return Foresight()
+                return Folded()
             operands.append(Partial(value.known, value.known, value.known))
         elif not _is_small(value.type) or value.dtype.kind not in "ib" or None in value.dims:
             # An empty tensor is small even where its other sizes are open.
-            return Foresight()
+            return Folded()
         else:
             operands.append(_as_partial(value))
     arrays, masks, names = zip(*operands, strict=True)
@@ -193,11 +191,11 @@ def _foresee_entries(
         mask = np.asarray(op.kernel(*masks, **attrs))
         labels = np.asarray(op.kernel(*names, **attrs), object)
     if not mask.any() and not any(labels.flat):
-        return Foresight()
+        return Folded()
     result = np.asarray(op.kernel(*arrays, **attrs))
     if mask.all():
-        return Foresight(_constants([result], [type]))
-    return Foresight(partial=Partial(result, mask, labels))
+        return Folded(_constants([result], [type]))
+    return Folded(partial=Partial(result, mask, labels))
 
 
 def _copied_labels(op: Op, labels: Sequence[Array], type: TensorType) -> Array:

@@ -207,14 +207,14 @@ class Op(Traits, Signature[P, R]):
                 for y, t in pairs
             ]
             return tuple(ys) if returns_tuple else ys[0]
-        foresight = folding.foresee(builder, self, inputs, attrs, types, returns_tuple)
-        outputs = foresight.constants
+        folded = folding.fold_constants(builder, self, inputs, attrs, types, returns_tuple)
+        outputs = folded.constants
         if outputs is None:
             node = builder.add(self, inputs, attrs, with_labels(self, inputs, attrs, types))
             _describe(node, returns_tuple, [n for graph in node.subgraphs for n in graph.nodes])
             node.has_effect |= self.has_effect
             node.is_random |= self.is_random
-            foresight.annotate(outputs := node.outputs)
+            folded.annotate(outputs := node.outputs)
         return outputs if returns_tuple else outputs[0]
 
     def define_decomposition(self, function: F) -> F:

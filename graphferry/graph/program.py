@@ -113,10 +113,8 @@ class Program:
         self.check_replaceable(name)
         if value.name in self.graph.fixed_weights:
             self.check_replaceable(value.name)
-        is_foreseen = value.known is not None or value.partial is not None
-        if not value.is_weight and (
-            value.is_constant or (is_foreseen and not is_float(value.dtype))
-        ):
+        is_known = value.known is not None or value.partial is not None
+        if not value.is_weight and (value.is_constant or (is_known and not is_float(value.dtype))):
             raise GraphFerryError(
                 f"{name!r} was folded into the nodes that read it; "
                 "make it an input when loading the original model"

@@ -8,9 +8,9 @@ from graphferry.graph import Graph, Node, Op, TensorType, Type, Value, constant,
 from graphferry.graph.dtypes import zeros
 from graphferry.graph.text import logged
 from graphferry.passes.affine import fold_affine
+from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
 from graphferry.passes.pruning import prune_control_flow
 from graphferry.passes.raising import raise_loops, raise_ops
-from graphferry.passes.sharing import share_duplicates
 from graphferry.passes.transposes import sink_transposes
 
 
@@ -43,7 +43,7 @@ def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = Tr
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
     graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
     graph = lower(graph, keep, decompresses=decompresses)
-    return fold_affine(raise_loops(share_duplicates(graph), keep))
+    return fold_affine(raise_loops(eliminate_common_subexpressions(graph), keep))
 
 
 def fold_empty_results(graph: Graph) -> Graph:

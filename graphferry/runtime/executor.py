@@ -14,8 +14,8 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.graph import Graph, Program, TensorType, constant, rewrite
+from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
 from graphferry.passes.lowering import simplify
-from graphferry.passes.sharing import share_duplicates
 from graphferry.runtime import (  # noqa: F401  (each registers its emitters)
     control_steps,
     layer_steps,
@@ -25,7 +25,7 @@ from graphferry.runtime import (  # noqa: F401  (each registers its emitters)
 from graphferry.runtime.fusion import fuse
 from graphferry.runtime.hoisting import hoist
 from graphferry.runtime.plan import Derived, Plan
-from graphferry.runtime.precision import EXACT_PRODUCTS, round_later
+from graphferry.runtime.precision import EXACT_PRODUCTS, widen_float_chains
 from graphferry.runtime.threads import blas_limit, lane_count
 
 MOST_SHAPES = 16
@@ -113,7 +113,7 @@ class Executor:
         ]
         if types != [value.type for value in graph.inputs]:
             try:
-                graph = share_duplicates(graph, input_types=types, decompresses=True)
+                graph = eliminate_common_subexpressions(graph, input_types=types, decompresses=True)
             except InternalError:
                 raise
             except GraphFerryError:
@@ -131,7 +131,7 @@ class Executor:
             if len(self._simplified) > 1:
                 self._simplified.clear()
             graph = EXACT_PRODUCTS.apply(simplify(graph, keep=[ops.scan_op]), folds_weights=True)
-            self._simplified[is_default] = round_later(graph, decompresses=True)
+            self._simplified[is_default] = widen_float_chains(graph, decompresses=True)
         return self._simplified[is_default]
 
 

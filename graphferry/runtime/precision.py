@@ -16,7 +16,9 @@ _BETWEEN = (ops.add, ops.multiply, ops.select)
 
 
 @logged
-def round_later(graph: Graph, *, keeps_float16: bool = False, decompresses: bool = False) -> Graph:
+def widen_float_chains(
+    graph: Graph, *, keeps_float16: bool = False, decompresses: bool = False
+) -> Graph:
     """Compute chains of narrow float ops in float32 and round once, as fused kernels do.
 
     That is closer to the exact result, and NumPy converts these dtypes slowly. Where rounding

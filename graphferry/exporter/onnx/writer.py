@@ -51,7 +51,7 @@ from graphferry.graph import (
 )
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
-from graphferry.runtime.precision import round_later
+from graphferry.runtime.precision import widen_float_chains
 
 _CHANNELS_FIRST = (
     *(ops.conv, fusion.conv_with_bias, ops.conv_transpose, ops.max_pool, ops.avg_pool),
@@ -91,7 +91,7 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = program.graph
     if any(node.has_effect for node in graph.nodes):
         graph = rewrite(graph, _without_checks)
-    graph = round_later(simplify(graph, keep, decompresses=False), keeps_float16=True)
+    graph = widen_float_chains(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     rounded = strictly_rounded(graph)

@@ -26,7 +26,7 @@ from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
 from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
 from graphferry.graph.feeds import spelling
 from graphferry.passes.lowering import fold_empty_results, simplify
-from graphferry.runtime.precision import round_later
+from graphferry.runtime.precision import widen_float_chains
 
 _PORTED = re.compile(r"(.+):(0|[1-9][0-9]{0,2})")
 
@@ -179,7 +179,7 @@ def _check_ends(names: Sequence[str], values: Sequence[Value]) -> None:
 def _translated(program: Program) -> Graph:
     translation = Translation(exports, program)
     graph = simplify(program.graph, keep=exports.load().rules, decompresses=False)
-    graph = round_later(fold_empty_results(graph))
+    graph = widen_float_chains(fold_empty_results(graph))
     graph = translation.apply(guard_against_grappler(graph))
     translation.check()
     return graph

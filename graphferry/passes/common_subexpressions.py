@@ -14,7 +14,7 @@ _MOST_COMPARED_BYTES = 256
 
 
 @logged
-def share_duplicates(graph: Graph, **options: Any) -> Graph:
+def eliminate_common_subexpressions(graph: Graph, **options: Any) -> Graph:
     """`graph` without repeated nodes. `options` are those of `rewrite`."""
     made: dict[tuple[Any, ...], Any] = {}
 
