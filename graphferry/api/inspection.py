@@ -51,7 +51,7 @@ def inspect(source: Any, request: Request) -> Inspection:
         survey,
         {name: value.type for name, value in program.input_values.items()},
         [Output(name, value.type) for name, value in program.output_values.items()],
-        randomness_notes(program),
+        model_notes(program),
     )
 
 
@@ -65,7 +65,18 @@ def _alone(source: SourceModel, request: Request, name: str) -> Output:
     return Output(name, program.graph.outputs[0].type)
 
 
-def randomness_notes(program: Program) -> list[str]:
+def model_notes(program: Program) -> list[str]:
+    """What a user must know of a model's outputs."""
+    return [*class_notes(program), *_randomness_notes(program)]
+
+
+def class_notes(program: Program) -> list[str]:
+    """The order of the classes, for each output that the source gives as maps."""
+    metadata = program.metadata
+    return [metadata.class_note(name) for name in program.outputs if name in metadata.class_labels]
+
+
+def _randomness_notes(program: Program) -> list[str]:
     """What to tell of a model whose outputs are drawn anew in each run; nothing, of any other."""
     if not (nodes := list(dict.fromkeys(node.origin for node in random_nodes(program)))):
         return []

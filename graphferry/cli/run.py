@@ -61,11 +61,14 @@ def run(
         raise click.UsageError("--batch-size needs -o: an .npz file, or a folder for shards")
 
     from graphferry.api.array_files import write_npz
+    from graphferry.api.inspection import class_notes
     from graphferry.api.model import Model
     from graphferry.graph.types import type_of
 
     imported = choice.imported()
     model = Model(imported.program, jit, threads)
+    for note in class_notes(imported.program):
+        tell(note)
     if destination is not None:
         options.refuse_overwriting(destination, imported, files)
         if batch_size is not None:

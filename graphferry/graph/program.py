@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -38,6 +38,12 @@ class Metadata:
     graph_doc: str = ""
     input_docs: Mapping[str, str] = field(default_factory=dict)
     output_docs: Mapping[str, str] = field(default_factory=dict)
+    class_labels: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    """For each tensor that stands for maps from classes to scores, the class of each column."""
+
+    def class_note(self, name: str) -> str:
+        labels = list(self.class_labels[name])
+        return f"{name!r} is a matrix of scores, whose columns are the classes {labels}"
 
 
 @dataclass(frozen=True, eq=False)

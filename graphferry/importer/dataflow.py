@@ -182,12 +182,15 @@ class DataflowSource(SourceGraph[str, Node]):
     def scope(self, overrides: Overrides, values: dict[str, Value | None]) -> Scope[Node]:
         return _FlatScope(self, overrides, values)
 
+    def required_inputs(self) -> list[str]:
+        return [name for name in self.body.inputs if name not in self.body.stored]
+
     def optional_inputs(self) -> list[str]:
         return [name for name in self.body.inputs if name in self.body.stored]
 
     @refusing_damage()
     def survey(self, request: Request) -> Survey:
-        required = [name for name in self.body.inputs if name not in self.body.stored]
+        required = self.required_inputs()
         types = {name: refined(name, self.declared_type(name), None) for name in required}
         return self.survey_of(types, self.parameter_bytes())
 

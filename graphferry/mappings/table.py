@@ -42,6 +42,8 @@ class OpMapping:
     """Attributes that cannot change the result, such as hints for a GPU."""
     limits: str = ""
     """The forms that it refuses, in a sentence for the docs."""
+    is_nonstandard: bool = False
+    """Whether it also applies at an opset that does not define the op."""
 
     @cached_property
     def keywords(self) -> frozenset[str]:

@@ -52,6 +52,7 @@ from graphferry.ops.sparse import *
 from graphferry.ops.special import *
 from graphferry.ops.statistics import *
 from graphferry.ops.strings import *
+from graphferry.ops.tokens import *
 
 _core.SYNTAX.update(subscript=subscript, list=integers)
 

@@ -102,11 +102,12 @@ def string_hash_bucket(x: Array, /, buckets: int) -> Array:
 
 
 @lru_cache(maxsize=256)
-def _compiled(pattern: str) -> Any:
+def _compiled(pattern: str, longest: bool = False) -> Any:
     import re2
 
     options = re2.Options()
     options.log_errors = False
+    options.longest_match = longest
     try:
         return re2.compile(pattern.encode(errors="surrogateescape"), options)
     except re2.error as error:

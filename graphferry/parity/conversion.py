@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphferry.api.inspection import randomness_notes
+from graphferry.api.inspection import model_notes
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import staged_model
@@ -48,7 +48,7 @@ class _Rejected(Exception):
 
 
 def convert_unchecked(program: Program, destination: Path, options: Options) -> Conversion:
-    notes = [*save(program, destination, options).notes, *randomness_notes(program)]
+    notes = [*save(program, destination, options).notes, *model_notes(program)]
     return Conversion(Verdict.NOT_VERIFIED, "the check was turned off", notes=notes)
 
 
@@ -70,7 +70,7 @@ def convert(
             written = save(model.program, temporary, options)
             copy = _reopened(model, temporary, str(destination), options, written)
             outcome = _checked(model, copy, feeds, tolerance, seed)
-            outcome = replace(outcome, notes=[*written.notes, *randomness_notes(model.program)])
+            outcome = replace(outcome, notes=[*written.notes, *model_notes(model.program)])
             is_lacking = strict and outcome.verdict is not Verdict.VERIFIED
             if outcome.verdict is Verdict.DIFFERS or is_lacking:
                 raise _Rejected

@@ -64,6 +64,7 @@ _CODECS = "encode_threshold decode_threshold encode_bitmap decode_bitmap"
 ONNX = [
     Refusal("decode_wav decode_image decode_image_stream parse_example", _NOT_IN_ONNX),
     Refusal(_CODECS, _NOT_IN_ONNX),
+    Refusal("regex_tokenize murmur_hash3", _NOT_IN_ONNX),
     Refusal("svd eigh", _NOT_IN_ONNX),
     Refusal(
         "string_length string_lower string_upper string_strip substring string_hash_bucket "
@@ -90,6 +91,7 @@ ONNX = [
 ]
 
 TENSORFLOW = [
+    Refusal("regex_tokenize murmur_hash3", "needs {op}: TensorFlow has no such op"),
     Refusal(f"{_CODECS} decode_image_stream", "needs {op}: TensorFlow has no such op"),
     Refusal("decode_image", "only DecodeJpeg has these settings", _is_beyond_decode_jpeg),
     Refusal(

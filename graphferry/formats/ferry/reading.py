@@ -229,8 +229,11 @@ def _metadata(record: Record) -> Metadata:
     for key, part in record.items():
         if type(part) is not type(empty.get(key)) or key not in empty:
             raise ValueError(f"{part!r:.40} is not valid as the metadata {key!r:.40}")
-        for text in part.values() if isinstance(part, dict) else ():
-            _text(text)
+        for item in part.values() if isinstance(part, dict) else ():
+            if key != "class_labels":
+                _text(item)
+            elif not isinstance(item, list) or any(type(x) not in (int, str) for x in item):
+                raise ValueError(f"{item!r:.40} is not a list of class labels")
     return Metadata(**record)
 
 

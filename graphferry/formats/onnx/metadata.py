@@ -28,7 +28,10 @@ def write_metadata(model: Any, metadata: Metadata, renamed_outputs: Mapping[str,
     _set(graph, name=metadata.graph_name, doc_string=metadata.graph_doc)
     for key, value in metadata.properties.items():
         model.metadata_props.add(key=key, value=value)
-    output_docs = {renamed_outputs.get(n, n): doc for n, doc in metadata.output_docs.items()}
+    output_docs = dict(metadata.output_docs)
+    for name in metadata.class_labels:
+        output_docs[name] = f"{output_docs.get(name, '')}\n{metadata.class_note(name)}".lstrip()
+    output_docs = {renamed_outputs.get(n, n): doc for n, doc in output_docs.items()}
     for infos, docs in ((graph.input, metadata.input_docs), (graph.output, output_docs)):
         for info in infos:
             _set(info, doc_string=docs.get(info.name))

@@ -19,11 +19,13 @@ from graphferry.formats.onnx.tensors import decode_dtype, decode_type
 from graphferry.formats.onnx.writing import stored_tensors
 from graphferry.formats.protobuf import read_message
 from graphferry.graph import Program, TensorType, Type, Value
+from graphferry.graph.dtypes import FLOAT32
 from graphferry.graph.types import tensor_type
 from graphferry.importer.dataflow import DataflowSource
 from graphferry.importer.driver import Ends
 from graphferry.importer.listing import Listing
 from graphferry.importer.naming import by_name
+from graphferry.importer.onnx.maps import class_labels, vectorized_types
 from graphferry.importer.onnx.nodes import (
     Body,
     FunctionKey,
@@ -78,6 +80,11 @@ class OnnxSource(DataflowSource[SourceNode]):
         self._declared = {
             info.name: info.type for info in (*graph.value_info, *graph.output, *graph.input)
         }
+        self._class_labels = class_labels(self.body)
+        self._matrices = vectorized_types(self.body, self._declared) | {
+            name: TensorType(FLOAT32, (None, len(labels)))
+            for name, labels in self._class_labels.items()
+        }
 
     def companions(self) -> set[str]:
         tensors = (t for g in (self.model.graph, *self.model.functions) for t in stored_tensors(g))
@@ -89,10 +96,17 @@ class OnnxSource(DataflowSource[SourceNode]):
         return sum(math.prod(t.dims) * decode_dtype(t.data_type).itemsize for t in tensors)
 
     def declared_type(self, tensor: str) -> Type | None:
+        if tensor in self._matrices:
+            return self._matrices[tensor]
         declared = decode_type(self._declared[tensor]) if tensor in self._declared else None
         if declared is None and isinstance(proto := self.body.stored.get(tensor), onnx.TensorProto):
             return TensorType(decode_dtype(proto.data_type), proto.dims)
         return declared
+
+    def required_inputs(self) -> list[str]:
+        """Without those that are maps, which cannot be fed."""
+        names = super().required_inputs()
+        return [name for name in names if not self._declared[name].HasField("map_type")]
 
     def stored(self, name: str) -> Value:
         return self._translator({}).initializer(self.body, name)
@@ -136,7 +150,8 @@ class OnnxSource(DataflowSource[SourceNode]):
                 raise GraphFerryError(
                     f"{name!r} is declared as {declared}, but comes out as {result.type}"
                 )
-        return replace(program, metadata=read_metadata(self.model))
+        labels = {name: x for name, x in self._class_labels.items() if name in program.tensors}
+        return replace(program, metadata=replace(read_metadata(self.model), class_labels=labels))
 
     def _translator(self, overrides: Overrides) -> Translator:
         return Translator(self.functions, self.locate, overrides)

@@ -55,10 +55,13 @@ class Translator:
         if node.domain not in versions:
             return None
         version = versions[node.domain]
-        is_standard = node.domain in onnx.defs.C.schema_version_map()
-        if is_standard and schema_of(node.proto.op_type, version, node.domain) is None:
-            return None
-        return onnx_table().find(node.op, version)
+        mapping = onnx_table().find(node.op, version)
+        if (schema := schema_of(node.proto.op_type, version, node.domain)) is None:
+            is_standard = node.domain in onnx.defs.C.schema_version_map()
+            return mapping if mapping and (mapping.is_nonstandard or not is_standard) else None
+        if mapping is None and (schema.has_function or schema.has_context_dependent_function):
+            return OpMapping(node.op, _call_definition)
+        return mapping
 
     def initializer(self, body: Body, name: str) -> Value:
         if (body, name) not in self._constants:
@@ -70,6 +73,10 @@ class Translator:
 
 def _call_local_function(*inputs: Value | None, site: NodeSite, **attrs: Any) -> list[Value]:
     return site.call(site.scope.translator.functions[site.node.function_key], inputs)
+
+
+def _call_definition(*inputs: Value | None, site: NodeSite, **attrs: Any) -> list[Value]:
+    return site.by_definition(inputs)
 
 
 def _attributes(node: SourceNode, versions: Mapping[str, int]) -> dict[str, Any]:

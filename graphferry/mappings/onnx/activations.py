@@ -55,7 +55,7 @@ def prelu(x: Value, slope: Value, /) -> Value:
     return ops.select(x < 0, x * slope, x)
 
 
-@onnx_op("ThresholdedRelu", op=ops.thresholded_relu)
+@onnx_op("ThresholdedRelu", op=ops.thresholded_relu, is_nonstandard=True)
 def thresholded_relu(x: Value, /, *, alpha: float = 1.0) -> Value:
     return ops.thresholded_relu(x, alpha)
 

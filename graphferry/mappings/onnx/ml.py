@@ -26,13 +26,22 @@ def _softmax_of_nonzero(scores: Value) -> Value:
     return ops.softmax(ops.select(is_zero, -math.inf, scores))
 
 
+def _probit(scores: Value) -> Value:
+    """By Winitzki's approximation of erfinv, as in onnxruntime. It is good to about 0.2%."""
+    x = 2 * scores - 1
+    logarithm = ops.log((1 - x) * (1 + x))
+    middle = 2 / (math.pi * 0.147) + logarithm / 2
+    size = ops.sqrt(ops.sqrt(middle * middle - logarithm / 0.147) - middle)
+    return math.sqrt(2) * ops.sign(x) * size
+
+
 # In the order in which TreeEnsemble numbers them.
 POST_TRANSFORMS: dict[str, Callable[[Value], Value]] = {
     "NONE": lambda scores: scores,
     "SOFTMAX": ops.softmax,
     "LOGISTIC": ops.sigmoid,
     "SOFTMAX_ZERO": _softmax_of_nonzero,
-    "PROBIT": lambda scores: math.sqrt(2) * ops.erfinv(2 * scores - 1),
+    "PROBIT": _probit,
 }
 _NORMS: dict[str, Callable[[Value], Value]] = {
     "MAX": lambda x: ops.reduce_max(x, -1, keepdims=True),
@@ -59,6 +68,28 @@ def _floats(x: Value) -> Value:
 @onnx_op("ai.onnx.ml.ArrayFeatureExtractor")
 def extract_features(x: Value, indices: Value) -> Value:
     return ops.gather(x[None] if x.ndim == 1 else x, ops.flatten(indices), -1, wrap=False)
+
+
+@onnx_op("ai.onnx.ml.FeatureVectorizer")
+def join_features(*inputs: Value, inputdimensions: Ints) -> Value:
+    """Each input is flattened to rows, which are cut or padded with zeros to their width."""
+    if len(inputs) != len(inputdimensions) or min(inputdimensions) < 0:
+        raise GraphFerryError(f"inputdimensions must hold a width for each of {len(inputs)} inputs")
+    parts = []
+    for x, width in zip(inputs, inputdimensions, strict=True):
+        x = ops.cast(x[None] if x.ndim == 1 else x, FLOAT32)
+        rows = ops.reshape(x, [ops.size_of(x, 0), ops.reduce_prod(ops.shape_of(x)[1:])])[:, :width]
+        rows = ops.pad(rows, ops.integers([[0, 0], [0, width - ops.size_of(rows, 1)]]), 0)
+        parts.append(ops.ensure_shape(rows, (None, width)))
+    return ops.concat(*parts, axis=1)
+
+
+@onnx_op("ai.onnx.ml.ZipMap", limits="It gives a matrix, with a column for each class.")
+def zip_map(x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Texts = ()) -> Value:
+    labels = given_list("class labels", classlabels_int64s, classlabels_strings)
+    if len(np.unique(labels)) < len(labels):
+        raise GraphFerryError("its class labels must be distinct")
+    return ops.ensure_shape(x[None] if x.rank == 1 else x, (None, len(labels)))
 
 
 @onnx_op("ai.onnx.ml.Binarizer")

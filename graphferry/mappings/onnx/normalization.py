@@ -134,7 +134,7 @@ def lp_normalization(x: Value, *, axis: int, p: int) -> Value:
     return ops.cast(scaled / (ops.sqrt(total) if is_euclidean else total), x.dtype)
 
 
-@onnx_op("MeanVarianceNormalization")
+@onnx_op("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int], epsilon: float = 1e-9) -> Value:
     wide = ops.widened(x)
     mean, variance = ops.moments(wide, axes or None, keepdims=True)

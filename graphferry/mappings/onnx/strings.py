@@ -31,9 +31,53 @@ def full_match(x: Value, *, pattern: str = "") -> Value:
 @onnx_op("StringSplit")
 def split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Value, Value]:
     pieces, counts = ops.string_split(x, constant(strings(delimiter)), maxsplit)
+    return _padded(pieces, counts, ""), counts
+
+
+def _padded(pieces: Value, counts: Value, padding: str) -> Value:
+    """`pieces` on a new last axis, whose rows start with `counts` of them."""
     slots = ops.leading_slots(counts)
-    blank = ops.broadcast_to(ops.zero(STRING), ops.shape_of(slots))
-    return ops.scatter_nd(blank, ops.nonzero(slots), pieces), counts
+    blank = ops.broadcast_to(constant(strings(padding)), ops.shape_of(slots))
+    return ops.scatter_nd(blank, ops.nonzero(slots), pieces)
+
+
+@onnx_op(
+    "com.microsoft.Tokenizer",
+    limits="An input with no strings gains an axis like any other, which onnxruntime leaves out.",
+)
+def tokenize(
+    x: Value,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Sequence[str] = (),
+    tokenexp: str = "",
+) -> Value:
+    if not separators and not tokenexp:
+        raise GraphFerryError("it needs either separators or tokenexp")
+    patterns = tuple(separators or [tokenexp])
+    if patterns == (("",) if separators else (".",)):
+        # Both stand for single characters, line ends among them.
+        patterns, separators = ("(?s).",), ()
+    pieces, counts = ops.regex_tokenize(x, patterns, bool(separators), mincharnum)
+    tokens = _padded(pieces, counts, pad_value)
+    return _marked(tokens, counts, pad_value) if mark else tokens
+
+
+def _marked(tokens: Value, counts: Value, padding: str) -> Value:
+    """Put each row between the characters STX and ETX, unless no row has a token."""
+    start, end, blank = (constant(strings(text)) for text in ("\x02", "\x03", padding))
+    edge = ops.concat(ops.shape_of(counts), [ops.minimum(ops.size_of(tokens, -1), 1)])
+    rows = ops.concat(ops.broadcast_to(start, edge), tokens, ops.broadcast_to(blank, edge), axis=-1)
+    is_end = ops.equal(ops.arange(0, ops.size_of(rows, -1), 1), ops.expand_dims(counts, -1) + 1)
+    return ops.select(is_end, end, rows)
+
+
+@onnx_op("com.microsoft.MurmurHash3")
+def murmur_hash(x: Value, *, seed: int = 0, positive: int = 1) -> Value:
+    hashes = ops.murmur_hash3(x, seed)
+    return hashes if positive == 1 else ops.bitcast(hashes, np.dtype(np.int32))
 
 
 @onnx_op("StringNormalizer", limits="Turkish and Azeri locales are refused.")

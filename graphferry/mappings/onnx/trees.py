@@ -244,7 +244,7 @@ def regressor(
 @onnx_op(
     "ai.onnx.ml.TreeEnsembleClassifier",
     limits="Two classes that share one score must keep it under class 0, with at most one base "
-    "value, and no transform other than LOGISTIC of signed weights.",
+    "value, and no transform other than LOGISTIC.",
 )
 def classifier(
     x: Value,
@@ -261,12 +261,14 @@ def classifier(
     if len(labels) == 2 and len(voted) == 1:
         # The one score is that of the second class: a margin if signed, or else a probability.
         is_margin = any(weight < 0 for _, weight in votes)
-        transforms = ("NONE", "LOGISTIC") if is_margin else ("NONE",)
-        if voted != {0} or base.size > 1 or post_transform not in transforms:
+        if voted != {0} or base.size > 1 or post_transform not in ("NONE", "LOGISTIC"):
             raise GraphFerryError("runtimes disagree on this form of one score for two classes")
         score = _with_base(forest.scores(x, 1, "SUM"), base)
-        scores = ops.concat(-score if is_margin else 1 - score, score, axis=1)
+        scores = ranked = ops.concat(-score if is_margin else 1 - score, score, axis=1)
+        if post_transform == "LOGISTIC":
+            # onnxruntime takes an unsigned score for a margin here, though not for the label.
+            scores = ops.concat(-score, score, axis=1)
     else:
-        scores = _with_base(forest.scores(x, len(labels), "SUM"), base)
-    label = ops.gather(constant(labels), ops.argmax(scores, 1))
+        scores = ranked = _with_base(forest.scores(x, len(labels), "SUM"), base)
+    label = ops.gather(constant(labels), ops.argmax(ranked, 1))
     return label, ops.cast(transformed(scores, post_transform), FLOAT32)

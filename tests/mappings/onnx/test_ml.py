@@ -50,7 +50,8 @@ def test_tree_classifier(transform):
     check_ml("TreeEnsembleClassifier", ROWS, outputs=2, **attrs, **forest("class", 3))
 
 
-@pytest.mark.parametrize(("low", "transform"), [(0, "NONE"), (-1, "NONE"), (-1, "LOGISTIC")])
+@pytest.mark.parametrize("low", [0, -1])
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC"])
 @pytest.mark.parametrize("base", [None, [0.05]])
 def test_two_classes_with_one_score(low, transform, base):
     attrs = {"classlabels_int64s": [4, 7], "post_transform": transform, "base_values": base}
@@ -138,3 +139,9 @@ def test_weighted_n_grams_with_skips(mode):
         ngram_indexes=[5, 0, 3, 1, 2, 4],
         weights=[0.5, 1.0, 2.0, 3.0, 4.0, 5.0],
     )
+
+
+def test_features_are_cut_or_padded_to_their_widths():
+    inputs = X, X + 1, floats(4, 2, 2)
+    check_ml("FeatureVectorizer", *inputs, inputdimensions=[2, 5, 4], needs_rank=True)
+    check_ml("FeatureVectorizer", np.array([1, 2]), inputdimensions=[3], needs_rank=True)

@@ -6,10 +6,14 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
 from graphferry import backend
+from graphferry.importer.onnx.nodes import versions_of
+from graphferry.importer.onnx.translation import schema_of
+from graphferry.mappings import onnx_table
 
 KNOWN_FAILURES = {
     r"test_bernoulli.*": "the expected values are one particular random draw",
@@ -64,3 +68,26 @@ def test_run_node():
     node = onnx.helper.make_node("Sub", ["a", "b"], ["y"])
     assert backend.run_node(node, [np.float32([3]), np.float32([1])])["y"].tolist() == [2]
     assert not backend.supports_device("CUDA")
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        pytest.param("Softsign|Celu|CenterCropPad|LayerNormalization", id="some"),
+        pytest.param(".*", id="all", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_an_operator_without_a_mapping_runs_by_its_function_body(chosen, monkeypatch):
+    problems, count = {}, 0
+    for test in node_tests():
+        node, *others = test.model.graph.node
+        if others or not re.fullmatch(chosen, node.op_type):
+            continue
+        schema = schema_of(node.op_type, versions_of(test.model)[node.domain], node.domain)
+        has_body = schema.has_function or schema.has_context_dependent_function
+        if has_body and not any(re.fullmatch(pattern, test.name) for pattern in KNOWN_FAILURES):
+            with monkeypatch.context() as patch:
+                patch.delitem(onnx_table().mappings, f"{node.domain}.{node.op_type}".lstrip("."))
+                problems[test.name], count = failure(test), count + 1
+    assert count > 20
+    assert not {name: problem for name, problem in problems.items() if problem}
