@@ -52,7 +52,7 @@ def test_the_order_of_the_classes_is_shown_and_kept(tmp_path, labels):
         np.testing.assert_array_equal(gf.load(path)(X), -X)
         assert note in cli("inspect", path)
         assert note in cli("run", path, "--input", tmp_path / "x.npy")
-        assert "classes" not in cli("inspect", path, "--output", "scores")
+        assert "columns" not in cli("inspect", path, "--output", "scores")
     gf.load(copy).save(tmp_path / "plain.onnx")
     assert onnx.load(tmp_path / "plain.onnx").graph.output[0].doc_string == note
 
