@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from graphferry.errors import GraphFerryError, InternalError, counted, printable
+from graphferry.formats.payloads import mapping_files
 from graphferry.graph import Program, Type
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
@@ -35,7 +36,8 @@ class Inspection:
 
 
 def inspect(source: Any, request: Request) -> Inspection:
-    opened = open_source(source)
+    with mapping_files():
+        opened = open_source(source)
     survey = opened.survey(request := opened.explicit(request))
     names = list(request.outputs or survey.outputs)
     try:

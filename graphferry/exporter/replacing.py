@@ -52,12 +52,15 @@ def _assets_of(file: Path) -> set[str] | None:
     """The paths of the assets that a SavedModel names, or `None` if `file` is not one."""
     from google.protobuf.message import DecodeError
 
+    from graphferry.formats.payloads import Payloads
     from graphferry.formats.tensorflow.schema import message
+    from graphferry.formats.wire import read_without_payloads
 
     if not file.is_file():
         return None
     try:
-        graphs = message("SavedModel").FromString(file.read_bytes()).meta_graphs
+        content = read_without_payloads(file, message("SavedModel").DESCRIPTOR, Payloads())
+        graphs = message("SavedModel").FromString(content).meta_graphs
         assets = [asset for graph in graphs for asset in graph.asset_file_def]
         for graph in graphs:
             packed = graph.collection_def["saved_model_assets"].any_list.value

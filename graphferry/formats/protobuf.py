@@ -6,9 +6,12 @@ import codecs
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphferry.errors import GraphFerryError, printable
+
+if TYPE_CHECKING:
+    from graphferry.formats.payloads import Payloads
 
 HEAD_BYTES = 4096
 """How much of a file is read to tell what it is."""
@@ -51,15 +54,21 @@ def _binary_kind(head: bytes) -> str:
     return "GraphDef" if re.match(rb"[\x0a\x22]|" + holds_message, head) else "ModelProto"
 
 
-def read_message(path: Path, message_class: Any) -> Any:
+def read_message(path: Path, message_class: Any, payloads: Payloads | None = None) -> Any:
+    """With `payloads`, the data of large tensors stays in the file, and is read through those."""
     from google.protobuf.message import DecodeError
+
+    from graphferry.formats.wire import read_without_payloads
 
     if is_text(read_head(path)):
         return _parse_text(path, message_class())
     if path.stat().st_size > _MOST_BYTES:
         raise GraphFerryError("the file is too large for a protobuf, so it is not a model")
     try:
-        return message_class.FromString(path.read_bytes())
+        if payloads is None:
+            return message_class.FromString(path.read_bytes())
+        content = read_without_payloads(path, message_class.DESCRIPTOR, payloads)
+        return message_class.FromString(content)
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise GraphFerryError(

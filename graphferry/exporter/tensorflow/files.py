@@ -14,15 +14,17 @@ from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation
 from graphferry.exporter.tensorflow.grappler import guard_against_grappler
 from graphferry.exporter.tensorflow.nodes import exports, is_supported
-from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, too_large
+from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, check_size, too_large
 from graphferry.exporter.unused_inputs import (
     dropped_input_notes,
     with_optional_as_tensors,
     with_unused_inputs,
 )
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_VERSION
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
+from graphferry.formats.wire import Encoded
 from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
 from graphferry.graph.feeds import spelling
 from graphferry.passes.lowering import fold_empty_results, simplify
@@ -43,12 +45,13 @@ class _Ends(NamedTuple):
     outputs: dict[str, _End]
     carried: dict[str, str]
     notes: list[str]
+    payloads: Payloads
 
 
 def write_graph_def(program: Program, path: Path) -> Written:
     graph_def = message("GraphDef")()
     ends = _fill(graph_def, program)
-    _write(graph_def, path)
+    _write(graph_def, ends.payloads, path)
     inputs, outputs = _renamed(ends.inputs), _renamed(ends.outputs)
     notes = [
         f"the {role} {name!r} is named {tensor!r} in the file"
@@ -77,18 +80,18 @@ def write_saved_model(program: Program, path: Path) -> Written:
     )
     meta_graph.signature_def["serving_default"].CopyFrom(signature)
     (path / "variables").mkdir(parents=True)
-    _write(saved_model, path / "saved_model.pb")
+    _write(saved_model, ends.payloads, path / "saved_model.pb")
     return Written(carried=ends.carried, notes=ends.notes)
 
 
-def _write(proto: Any, path: Path) -> None:
+def _write(proto: Any, payloads: Payloads, path: Path) -> None:
     try:
-        content = proto.SerializeToString(deterministic=True)
+        encoded = Encoded(proto, payloads)
     except EncodeError:
         raise too_large() from None
-    if len(content) > MOST_BYTES:
+    if encoded.size > MOST_BYTES:
         raise too_large()
-    path.write_bytes(content)
+    encoded.write(path)
 
 
 def _renamed(ends: Mapping[str, _End]) -> dict[str, str]:
@@ -105,6 +108,7 @@ def _tensor_infos(ends: Mapping[str, _End]) -> dict[str, Any]:
 
 
 def _fill(graph_def: Any, program: Program) -> _Ends:
+    check_size(program)
     program = with_unused_inputs(with_optional_as_tensors(program), _is_passable)
     inputs, outputs = list(program.inputs), list(program.outputs)
     notes = dropped_input_notes(program)
@@ -122,7 +126,7 @@ def _fill(graph_def: Any, program: Program) -> _Ends:
     graph = _translated(program)
     graph_def.versions.producer = GRAPH_DEF_VERSION
     writer = Writer(graph_def.node, graph_def.library)
-    ends = _Ends({}, {}, carried, notes)
+    ends = _Ends({}, {}, carried, notes, writer.payloads)
 
     # The ends choose their names before any other node does.
     placeholders = [writer.names.claim(name.removesuffix(":0")) for name in inputs]

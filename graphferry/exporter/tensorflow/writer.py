@@ -12,9 +12,10 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.tensorflow.nodes import is_storage_only, is_supported, stored_as
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import Function, encode_attr, encode_dtype
-from graphferry.graph import Graph, Node, OptionalType, TensorType, Value, constant
+from graphferry.graph import Graph, Node, OptionalType, Program, TensorType, Value, constant
 from graphferry.graph.dtypes import BOOL, INT64, STRING, Array, dtype_name
 
 MOST_BYTES = 2**31 - 1
@@ -27,6 +28,14 @@ def too_large() -> GraphFerryError:
         "the model is over 2 GB, which is more than a TensorFlow graph can hold; "
         "write it as .onnx or .ferry, or in parts with --output and --cut"
     )
+
+
+def check_size(program: Program) -> None:
+    """Refuse a program whose weights alone are too large, before any work is done on it."""
+    arrays = [x.known for x in program.graph.constants() if isinstance(x.type, TensorType)]
+    is_large = sum(x.nbytes for x in arrays) > MOST_BYTES
+    if is_large and sum(_repeated_unit(x).nbytes for x in arrays) > MOST_BYTES:
+        raise too_large()
 
 
 class Names:
@@ -57,6 +66,8 @@ class Writer:
         self.tensors: dict[Value, str] = {}
         self.effects: list[str] = []
         """The nodes that must run even though nothing reads them."""
+        self.payloads: Payloads = parent.payloads if parent else Payloads()
+        """The large constants, for which the nodes hold tokens."""
         self.constant_bytes = 0
 
     @property
@@ -69,7 +80,9 @@ class Writer:
         """Add a node under a name already claimed, and give the names of its outputs."""
         signature = signatures()[op_type]
         kinds = {attr.name: attr.type for attr in signature.attr}
-        encoded = {key: encode_attr(kinds[key], value) for key, value in attrs.items()}
+        encoded = {
+            key: encode_attr(kinds[key], value, self.payloads) for key, value in attrs.items()
+        }
         proto = self.nodes.add(name=name, op=op_type, input=inputs)
         for attr in signature.attr:
             if attr.name in encoded:
@@ -226,7 +239,11 @@ def _repeated_unit(array: Array) -> Array:
     is_viewable = array.dtype != STRING and array.itemsize <= 8
     for axis, stride in enumerate(array.strides):
         first = (*[slice(None)] * axis, slice(1))
-        bits = array.view(f"u{array.itemsize}") if is_viewable else None
-        if stride == 0 or (bits is not None and (bits == bits[first]).all()):
+        if stride == 0 or (is_viewable and _repeats(array.view(f"u{array.itemsize}"), first)):
             array = array[first]
     return array
+
+
+def _repeats(bits: Array, first: tuple[slice, ...]) -> bool:
+    """A corner is tried first, which settles it for trained weights without reading them."""
+    return all((x == x[first]).all() for x in (bits[(slice(4),) * bits.ndim], bits))

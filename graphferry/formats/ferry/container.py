@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ import numpy as np
 from graphferry.errors import GraphFerryError
 from graphferry.formats.ferry.migrations import VERSION, check_version, migrated
 from graphferry.formats.ferry.records import TENSOR, checked
+from graphferry.formats.memory_maps import memory_map
+from graphferry.formats.payloads import array_chunks, maps_files
 from graphferry.graph.dtypes import (
     BOOL,
     STRING,
@@ -37,6 +38,7 @@ _TENSORS_MEMBER = "tensors.bin"
 _PROGRAM_MEMBER = "program.json"
 _ALIGNMENT = 64
 _ENCRYPTED = 1
+_CHUNK_BYTES = 2**20
 _CHECKSUM_DIGITS = 8
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """A member's header, of which only the lengths of the name and of the extra field matter here."""
@@ -60,15 +62,19 @@ def write_archive(path: Path, document: Mapping[str, Any], tensors: Sequence[Arr
                 start = file.tell()
                 for tensor in tensors:
                     member.write(bytes(-file.tell() % _ALIGNMENT))
-                    record, payload = packed(tensor)
-                    table.append({**record, "offset": file.tell() - start, "bytes": len(payload)})
-                    member.write(payload)
+                    record, stored = _recorded(tensor)
+                    offset = file.tell()
+                    member.writelines(_chunks(stored))
+                    table.append(
+                        {**record, "offset": offset - start, "bytes": file.tell() - offset}
+                    )
             text = json.dumps({**document, "tensors": table}, separators=(",", ":"))
             archive.writestr(zipfile.ZipInfo(_PROGRAM_MEMBER), text)
             archive.comment = b"crc32:" + bytes(_CHECKSUM_DIGITS)
-        file.flush()
-        with mmap.mmap(file.fileno(), 0) as contents:
-            contents[-_CHECKSUM_DIGITS:] = _checksum(contents)
+        end, checksum = file.seek(-_CHECKSUM_DIGITS, os.SEEK_END), 0
+        for done in range(file.seek(0), end, _CHUNK_BYTES):
+            checksum = zlib.crc32(file.read(min(_CHUNK_BYTES, end - done)), checksum)
+        file.write(b"%08x" % checksum)
 
 
 ZIP_DAMAGE = (zipfile.BadZipFile, struct.error, EOFError, NotImplementedError, OSError)
@@ -78,7 +84,8 @@ ZIP_DAMAGE = (zipfile.BadZipFile, struct.error, EOFError, NotImplementedError, O
 def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
     """The document, in the current version, and its tensors, which cannot be written to.
 
-    The file is copied into memory. Mapped weights would change, or vanish, when it was overwritten.
+    The file is copied into memory, since mapped weights would change when it was overwritten; but
+    see `mapping_files`.
     """
     with path.open("rb") as file, zipfile.ZipFile(file) as archive:
         if any(info.compress_type != zipfile.ZIP_STORED for info in archive.infolist()):
@@ -88,11 +95,16 @@ def read_archive(path: Path) -> tuple[dict[str, Any], list[Array]]:
         if archive.getinfo(_VERSION_MEMBER).flag_bits & _ENCRYPTED:
             raise ValueError("its members are encrypted")
         check_version(version := int(archive.read(_VERSION_MEMBER)))
-        contents = aligned_bytes(os.fstat(file.fileno()).st_size).data
-        file.seek(0)
-        is_whole = file.readinto(contents) == len(contents)
-    if not is_whole or contents[-_CHECKSUM_DIGITS:] != _checksum(contents):
-        raise ValueError("its checksum does not match")
+        size = os.fstat(file.fileno()).st_size
+        if maps_files() and size > _CHUNK_BYTES:
+            contents = memory_map(file).data
+            archive.read(_PROGRAM_MEMBER)  # which has a checksum of its own
+        else:
+            contents = aligned_bytes(size).data
+            file.seek(0)
+            is_whole = file.readinto(contents) == size
+            if not is_whole or contents[-_CHECKSUM_DIGITS:] != _checksum(contents):
+                raise ValueError("its checksum does not match")
 
     def member(name: str) -> memoryview:
         info = archive.getinfo(name)
@@ -121,23 +133,36 @@ def natural(number: Any, below: float = math.inf) -> int:
     return number
 
 
-def _checksum(contents: mmap.mmap | memoryview) -> bytes:
+def _checksum(contents: memoryview) -> bytes:
     # The zip format's own CRCs leave out its headers; this one covers every byte before itself.
-    with memoryview(contents) as view:
-        return b"%08x" % zlib.crc32(view[:-_CHECKSUM_DIGITS])
+    return b"%08x" % zlib.crc32(contents[:-_CHECKSUM_DIGITS])
 
 
 def packed(tensor: Array) -> tuple[dict[str, Any], Any]:
+    record, stored = _recorded(tensor)
+    return record, _packed_strings(stored) if stored.dtype == STRING else stored.ravel().view(
+        np.uint8
+    )
+
+
+def _chunks(stored: Array) -> Iterable[Any]:
+    return [_packed_strings(stored)] if stored.dtype == STRING else array_chunks(stored)
+
+
+def _packed_strings(strings: Array) -> bytes:
+    ends = np.cumsum([len(item) for item in strings.flat], dtype=_STRING_END)
+    return ends.tobytes() + b"".join(strings.flat)
+
+
+def _recorded(tensor: Array) -> tuple[dict[str, Any], Array]:
+    """Its record, and the part of it that is stored."""
     record: dict[str, Any] = {"dtype": dtype_name(tensor.dtype), "shape": tensor.shape}
     stored_dtype(record["dtype"])
     once = [slice(1) if stride == 0 else slice(None) for stride in tensor.strides]
     stored = tensor[(*once, ...)] if tensor.size else tensor
     if stored.shape != tensor.shape:
         record["stored_shape"] = stored.shape
-    if tensor.dtype == STRING:
-        ends = np.cumsum([len(item) for item in stored.flat], dtype=_STRING_END)
-        return record, ends.tobytes() + b"".join(stored.flat)
-    return record, stored.ravel().view(np.uint8)
+    return record, stored
 
 
 def _tensors(table: Sequence[Mapping[str, Any]], payloads: memoryview) -> Iterator[Array]:

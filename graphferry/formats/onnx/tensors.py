@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.payloads import TOKEN_BYTES, Payloads, Span
 from graphferry.graph import OptionalType, SequenceType, TensorType, Type
 from graphferry.graph.builder import count_expansion
 from graphferry.graph.dtypes import STRING, Array, DType, dtype_name, zeros
@@ -66,16 +67,18 @@ def encode_type(type: Type) -> Any:
     return helper.make_tensor_type_proto(encode_dtype(type.dtype), type.labelled_shape)
 
 
-def decode_tensor(proto: Any, locate: Locate) -> Array:
+def decode_tensor(proto: Any, locate: Locate, payloads: Payloads | None = None) -> Array:
+    """`payloads` are those with which the model was read."""
     shape, dtype = tuple(proto.dims), decode_dtype(proto.data_type)
     if min(shape, default=0) < 0 or len(shape) > 64:
         raise GraphFerryError(f"tensor {proto.name!r} has the invalid shape {format_shape(shape)}")
-    if proto.data_location == onnx.TensorProto.EXTERNAL:
-        content = external_bytes(proto, locate)
-        proto = onnx.TensorProto(name=proto.name, dims=shape, data_type=proto.data_type)
-        if len(content) == math.prod(shape) * dtype.itemsize and dtype.kind in "iufc":
+    content = _stored_bytes(proto, locate, payloads or Payloads())
+    if isinstance(content, np.ndarray):
+        is_unpacked = dtype.kind in "iufc" or dtype.itemsize > 1
+        if is_unpacked and dtype != STRING and len(content) == math.prod(shape) * dtype.itemsize:
             return np.frombuffer(content, dtype).reshape(shape)
-        proto.raw_data = content
+        proto = onnx.TensorProto(name=proto.name, dims=shape, data_type=proto.data_type)
+        proto.raw_data = content.tobytes()
     try:
         if dtype == STRING:
             return np.array(list(proto.string_data), STRING).reshape(shape)
@@ -87,7 +90,22 @@ def decode_tensor(proto: Any, locate: Locate) -> Array:
         ) from None
 
 
-def external_bytes(proto: Any, locate: Locate) -> bytes:
+def _stored_bytes(proto: Any, locate: Locate, payloads: Payloads) -> bytes | Array:
+    """An array, if the data lies outside the message."""
+    if proto.data_location == onnx.TensorProto.EXTERNAL:
+        return payloads.read(external_span(proto, locate))
+    return payloads.content(raw_field(proto))
+
+
+def raw_field(proto: Any) -> bytes:
+    """Its `raw_data`; or its `float_data`, which is packed alike, if that may be a token."""
+    if proto.HasField("raw_data") or 4 * len(proto.float_data) != TOKEN_BYTES:
+        return bytes(proto.raw_data)
+    holds_floats = proto.data_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.COMPLEX64)
+    return np.array(proto.float_data, "<f4").tobytes() if holds_floats else b""
+
+
+def external_span(proto: Any, locate: Locate) -> Span:
     entries = {entry.key: entry.value for entry in proto.external_data}
     path = locate(entries.get("location", ""))
     size, numbers = path.stat().st_size, [entries.get(key, "0") for key in ("offset", "length")]
@@ -95,9 +113,7 @@ def external_bytes(proto: Any, locate: Locate) -> bytes:
         # The length is optional, since the shape implies it.
         offset, length = int(numbers[0]), int(numbers[1]) or _packed_size(proto)
         if 0 <= length <= size - offset:
-            with path.open("rb") as file:
-                file.seek(offset)
-                return file.read(length)
+            return Span(path, offset, length)
     raise GraphFerryError(f"{path.name} is truncated: tensor {proto.name!r} does not lie in it")
 
 
@@ -108,8 +124,8 @@ def _packed_size(proto: Any) -> int:
     return (math.prod(proto.dims) * (int(narrow[1]) if narrow else 8 * dtype.itemsize) + 7) // 8
 
 
-def decode_sparse(proto: Any, locate: Locate) -> Array:
-    values, indices = decode_tensor(proto.values, locate), decode_tensor(proto.indices, locate)
+def decode_sparse(proto: Any, locate: Locate, payloads: Payloads) -> Array:
+    values, indices = (decode_tensor(x, locate, payloads) for x in (proto.values, proto.indices))
     size = math.prod(filter(None, proto.dims)) * values.itemsize
     check_limit("constant_bytes", size, f"the sparse tensor {proto.values.name!r}")
     count_expansion(size)

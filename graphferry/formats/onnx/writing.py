@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import onnx
 
-from graphferry.formats.onnx.tensors import encode_dtype
+from graphferry.formats.onnx.tensors import encode_dtype, raw_field
+from graphferry.formats.payloads import Payloads
+from graphferry.formats.wire import Encoded
 from graphferry.graph.dtypes import Array
 
 MOST_INLINE_BYTES = 2**31 - 2**26
@@ -42,59 +43,36 @@ def is_bulky(array: Array) -> bool:
     )
 
 
-def write_model(model: Any, path: Path, weights: Mapping[str, Array] = {}) -> None:
-    """Write `model`, with the bulky `weights` as further initialisers.
+def write_model(
+    model: Any, path: Path, weights: Mapping[str, Array] = {}, payloads: Payloads | None = None
+) -> None:
+    """Write `model`, whose tokens are those of `payloads`, with `weights` as further initialisers.
 
-    They go straight from their arrays to the file, since a message would copy them three times.
     If all of the data is too large for a protobuf, it goes to `path` + ".data".
     """
+    payloads = payloads or Payloads()
+    for name, array in weights.items():
+        model.graph.initializer.add(
+            name=name,
+            dims=array.shape,
+            data_type=encode_dtype(array.dtype),
+            raw_data=payloads.token(array),
+        )
     tensors = list(stored_tensors(model.graph))
-    apart = [
-        (onnx.TensorProto(name=name, dims=array.shape, data_type=encode_dtype(array.dtype)), array)
-        for name, array in weights.items()
-    ]
-    size = sum(tensor.ByteSize() for tensor in tensors) + sum(x.nbytes for x in weights.values())
-    if size > MOST_INLINE_BYTES:
+    if sum(max(t.ByteSize(), payloads.size(raw_field(t))) for t in tensors) > MOST_INLINE_BYTES:
         with path.with_name(f"{path.name}.data").open("wb") as file:
             for tensor in tensors:
-                if len(content := tensor.raw_data) >= _LEAST_EXTERNAL_BYTES:
-                    _move_out(tensor, np.frombuffer(content, np.uint8), file)
-            for tensor, array in apart:
-                _move_out(tensor, array, file)
-                model.graph.initializer.append(tensor)
-        apart = []
-    starts = [_initializer_start(tensor, array.nbytes) for tensor, array in apart]
-    graph = model.graph.SerializeToString()
-    rest = onnx.ModelProto(**{f.name: x for f, x in model.ListFields() if f.name != "graph"})
-    length = len(graph) + sum(map(len, starts)) + sum(array.nbytes for _, array in apart)
-    with path.open("wb") as file:
-        file.writelines([rest.SerializeToString(), _field_start(model, "graph", length), graph])
-        for start, (_, array) in zip(starts, apart, strict=True):
-            file.writelines([start, np.ascontiguousarray(array).data])
+                if payloads.size(raw_field(tensor)) >= _LEAST_EXTERNAL_BYTES:
+                    _move_out(tensor, payloads, file)
+    Encoded(model, payloads).write(path)
 
 
-def _move_out(tensor: Any, array: Array, file: BinaryIO) -> None:
-    offset = file.seek(-file.tell() % _ALIGNMENT, 1)
-    file.write(np.ascontiguousarray(array).data)
-    entries = {"location": Path(file.name).name, "offset": offset, "length": array.nbytes}
+def _move_out(tensor: Any, payloads: Payloads, file: BinaryIO) -> None:
+    offset, field = file.seek(-file.tell() % _ALIGNMENT, 1), raw_field(tensor)
+    file.writelines(payloads.chunks(field))
+    entries = {"location": Path(file.name).name, "offset": offset, "length": payloads.size(field)}
     for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
     tensor.ClearField("raw_data")
+    tensor.ClearField("float_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
-
-
-def _initializer_start(tensor: Any, size: int) -> bytes:
-    """All of a graph's entry for `tensor` that comes before its `size` bytes of data."""
-    head: bytes = tensor.SerializeToString() + _field_start(tensor, "raw_data", size)
-    return _field_start(onnx.GraphProto, "initializer", len(head) + size) + head
-
-
-def _field_start(message: Any, name: str, length: int) -> bytes:
-    """The tag and the length of a field that holds bytes or a message, as two varints."""
-    start = bytearray()
-    for number in (message.DESCRIPTOR.fields_by_name[name].number << 3 | 2, length):
-        while number > 127:
-            start.append(number & 127 | 128)
-            number >>= 7
-        start.append(number)
-    return bytes(start)

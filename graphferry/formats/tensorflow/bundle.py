@@ -12,6 +12,7 @@ import google_crc32c
 from google.protobuf.message import DecodeError
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.payloads import Payloads, Span
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import (
     cut_strings,
@@ -27,7 +28,7 @@ _FOOTER_BYTES = 48
 _LITTLE_ENDIAN = 0
 
 
-def masked_crc(data: bytes) -> int:
+def masked_crc(data: bytes | Array) -> int:
     crc = google_crc32c.value(data)
     return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
@@ -39,8 +40,10 @@ def _damaged(what: str) -> GraphFerryError:
 class Bundle:
     """The tensors saved under `prefix`. `locate` turns a file's name into its checked path."""
 
-    def __init__(self, prefix: str, locate: Callable[[str], Path]) -> None:
-        self._prefix, self._locate = prefix, locate
+    def __init__(
+        self, prefix: str, locate: Callable[[str], Path], payloads: Payloads | None = None
+    ) -> None:
+        self._prefix, self._locate, self._payloads = prefix, locate, payloads or Payloads()
         self._entries = dict(_table(locate(f"{prefix}.index").read_bytes()))
         self._header = self._parsed("BundleHeaderProto", b"")
         if self._header.endianness != _LITTLE_ENDIAN:
@@ -80,10 +83,9 @@ class Bundle:
         )
         if min(entry.offset, entry.size) < 0 or entry.offset + entry.size > shard.stat().st_size:
             raise _damaged(f"{shard.name} is truncated")
-        with shard.open("rb") as file:
-            file.seek(entry.offset)
-            content = file.read(entry.size)
+        content: Any = self._payloads.read(span := Span(shard, entry.offset, entry.size))
         if dtype == STRING:
+            content = content.tobytes()
             # Lengths as varints, a checksum of them, and the text. The checksum sees 32-bit lengths.
             lengths, offset = [], 0
             for _ in range(math.prod(shape)):
@@ -93,7 +95,7 @@ class Bundle:
             content = struct.pack(f"<{len(lengths)}I", *lengths) + content[offset:]
         else:
             tensor = from_bytes(content, dtype, shape)
-        if masked_crc(content) != entry.crc32c:
+        if not self._payloads.is_mapped(span) and masked_crc(content) != entry.crc32c:
             raise _damaged(f"the checksum of {name.decode(errors='replace')!r} is wrong")
         return tensor
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphferry.errors import GraphFerryError
+from graphferry.formats.payloads import BULKY_BYTES, Payloads
 from graphferry.formats.tensorflow.schema import data_types
 from graphferry.graph import Shape
 from graphferry.graph.builder import count_expansion
@@ -69,12 +70,13 @@ def sized(proto: Any, dtype: Any, limited: bool = True) -> tuple[int, ...]:
     return shape
 
 
-def decode_tensor(proto: Any) -> Array:
+def decode_tensor(proto: Any, payloads: Payloads | None = None) -> Array:
+    """`payloads` are those with which the model was read."""
     dtype = decode_dtype(proto.dtype)
     shape = sized(proto.tensor_shape, dtype)
     size = math.prod(shape)
     if content := proto.tensor_content:
-        return from_bytes(content, dtype, shape)
+        return from_bytes(payloads.content(content) if payloads else content, dtype, shape)
     values = _listed_values(proto, dtype)
     if values.size > size:
         raise GraphFerryError(f"a constant of shape {format_shape(shape)} has {values.size} values")
@@ -100,7 +102,7 @@ def from_bytes(content: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
         )
     if dtype == np.bool_:
         return np.frombuffer(content, np.uint8).reshape(shape).astype(bool)
-    return np.require(np.frombuffer(content, dtype).reshape(shape), requirements="A")
+    return np.frombuffer(content, dtype).reshape(shape)
 
 
 def read_varint(data: Any, offset: int) -> tuple[int, int]:
@@ -172,18 +174,21 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "b": bool,
     "type": decode_dtype,
     "shape": decode_shape,
-    "tensor": decode_tensor,
     "func": lambda proto: Function(proto.name),
 }
 
 
-def decode_attr(proto: Any) -> Any:
+def decode_attr(proto: Any, payloads: Payloads | None = None) -> Any:
     """An AttrValue as a Python value; a list becomes a tuple."""
     field = proto.WhichOneof("value")
+    if field == "tensor":
+        return decode_tensor(proto.tensor, payloads)
     if field in _DECODERS:
         return _DECODERS[field](getattr(proto, field))
     if field == "placeholder":
         raise GraphFerryError("a function whose attributes are templates is not supported")
+    if tensors := proto.list.tensor:
+        return tuple(decode_tensor(tensor, payloads) for tensor in tensors)
     lists = proto.list.ListFields()
     return tuple(map(_DECODERS[lists[0][0].name], lists[0][1])) if lists else ()
 
@@ -195,11 +200,13 @@ def encode_shape(shape: Shape) -> dict[str, Any]:
     return {"dim": [{"size": -1 if size is None else size} for size in shape]}
 
 
-def encode_tensor(array: Array) -> dict[str, Any]:
-    """The fields of a TensorProto."""
+def encode_tensor(array: Array, payloads: Payloads | None = None) -> dict[str, Any]:
+    """The fields of a TensorProto. With `payloads`, they hold a token for a large array."""
     fields = {"dtype": encode_dtype(array.dtype), "tensor_shape": encode_shape(array.shape)}
     if array.dtype == STRING:
         return {**fields, "string_val": array.ravel().tolist()}
+    if payloads and array.nbytes >= BULKY_BYTES:
+        return {**fields, "tensor_content": payloads.token(array)}
     return {**fields, "tensor_content": array.tobytes()}
 
 
@@ -215,8 +222,10 @@ _ENCODERS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-def encode_attr(kind: str, value: Any) -> dict[str, Any]:
+def encode_attr(kind: str, value: Any, payloads: Payloads | None = None) -> dict[str, Any]:
     """The fields of an AttrValue. `kind` is its type as an OpDef spells it, such as "list(int)"."""
+    if kind == "tensor":
+        return {"tensor": encode_tensor(value, payloads)}
     field, encode = _ENCODERS[kind.removeprefix("list(").removesuffix(")")]
     if kind.startswith("list"):
         return {"list": {field: list(map(encode, value))}}

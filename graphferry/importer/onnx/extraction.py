@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from graphferry.formats.onnx.tensors import encode_type, external_bytes
+from graphferry.formats.onnx.tensors import encode_type, external_span
 from graphferry.formats.onnx.writing import stored_tensors, write_model
 from graphferry.graph.types import type_of
 from graphferry.importer.extraction import Extract, Part, Reproducer
@@ -18,9 +18,8 @@ from graphferry.importer.request import Request
 
 def extract(part: Part) -> Extract:
     model, fixed = _model(part)
-    return Extract(
-        part.program.outputs, fixed, lambda home: write_model(model, home / "model.onnx")
-    )
+    write = partial(write_model, model, payloads=part.source.payloads)
+    return Extract(part.program.outputs, fixed, lambda home: write(home / "model.onnx"))
 
 
 def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:
@@ -30,11 +29,11 @@ def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:
     types: dict[str, Any] = {read: type_of(data) for read, data in fed.items()}
     request = Request([name], types, overrides=part.request.overrides)
     model, _ = _model(Part(part.source, request, part.source.translate(request), {}, ()))
-    return Reproducer("model.onnx", partial(write_model, model), fed)
+    return Reproducer("model.onnx", partial(write_model, model, payloads=part.source.payloads), fed)
 
 
 def _model(part: Part) -> tuple[Any, dict[str, Any]]:
-    """A model of `part`, with its external data read in; and the feeds for what is fixed."""
+    """A model of `part`, with tokens for its external data; and the feeds for what is fixed."""
     source: OnnxSource = part.source
     ends, outputs = source.resolve(part.request), part.program.outputs
     nodes = source.needed(outputs, ends.given)
@@ -61,7 +60,7 @@ def _model(part: Part) -> tuple[Any, dict[str, Any]]:
     )
     for tensor in (t for body in (model.graph, *model.functions) for t in stored_tensors(body)):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            tensor.raw_data = external_bytes(tensor, source.locate)
+            tensor.raw_data = source.payloads.token(external_span(tensor, source.locate))
             tensor.ClearField("data_location")
             tensor.ClearField("external_data")
     return model, {name: value.known for name, value in ends.fixed.items()}

@@ -17,6 +17,7 @@ from graphferry.errors import (
 from graphferry.formats.onnx.metadata import read_metadata
 from graphferry.formats.onnx.tensors import decode_dtype, decode_type
 from graphferry.formats.onnx.writing import stored_tensors
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.protobuf import read_message
 from graphferry.graph import Program, TensorType, Type, Value
 from graphferry.graph.dtypes import FLOAT32
@@ -50,7 +51,8 @@ class OnnxSource(DataflowSource[SourceNode]):
     def __init__(self, source: Any) -> None:
         """`source` is a path or a ModelProto."""
         path = source if isinstance(source, Path) else None
-        self.model = model = read_message(path, onnx.ModelProto) if path else source
+        self.payloads = Payloads()
+        self.model = model = read_message(path, onnx.ModelProto, self.payloads) if path else source
         if not model.graph.output:
             raise GraphFerryError(
                 "it has no graph with outputs, so it is truncated, damaged or is not a model"
@@ -154,7 +156,7 @@ class OnnxSource(DataflowSource[SourceNode]):
         return replace(program, metadata=replace(read_metadata(self.model), class_labels=labels))
 
     def _translator(self, overrides: Overrides) -> Translator:
-        return Translator(self.functions, self.locate, overrides)
+        return Translator(self.functions, self.locate, self.payloads, overrides)
 
     def _reachable(
         self, nodes: Sequence[SourceNode]

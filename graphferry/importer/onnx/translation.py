@@ -18,6 +18,7 @@ from graphferry.formats.onnx.tensors import (
     decode_type,
     encode_type,
 )
+from graphferry.formats.payloads import Payloads
 from graphferry.graph import TensorType, Value, constant
 from graphferry.graph.core import NEEDS_RANK
 from graphferry.importer import dataflow
@@ -43,6 +44,7 @@ class Translator:
 
     functions: Mapping[FunctionKey, Body]
     locate: Locate
+    payloads: Payloads
     overrides: Overrides
     _constants: dict[tuple[Body, str], Value] = field(default_factory=dict)
 
@@ -67,7 +69,8 @@ class Translator:
         if (body, name) not in self._constants:
             proto = body.stored[name]
             decode = decode_sparse if isinstance(proto, onnx.SparseTensorProto) else decode_tensor
-            self._constants[body, name] = constant(decode(proto, self.locate), name=name)
+            array = decode(proto, self.locate, self.payloads)
+            self._constants[body, name] = constant(array, name=name)
         return self._constants[body, name]
 
 
@@ -122,13 +125,13 @@ class Scope(dataflow.Scope[SourceNode]):
         return attrs
 
     def decode(self, proto: Any, node: SourceNode) -> Any:
-        locate = self.translator.locate
+        locate, payloads = self.translator.locate, self.translator.payloads
         decoders: dict[int, Callable[[Any], Any]] = {
             AttributeProto.FLOAT: float,
             AttributeProto.INT: int,
             AttributeProto.STRING: lambda text: text.decode(errors="surrogateescape"),
-            AttributeProto.TENSOR: lambda tensor: decode_tensor(tensor, locate),
-            AttributeProto.SPARSE_TENSOR: lambda tensor: decode_sparse(tensor, locate),
+            AttributeProto.TENSOR: lambda tensor: decode_tensor(tensor, locate, payloads),
+            AttributeProto.SPARSE_TENSOR: lambda tensor: decode_sparse(tensor, locate, payloads),
             AttributeProto.TYPE_PROTO: decode_type,
             AttributeProto.GRAPH: lambda g: InlinedGraph(
                 self, node.bodies.get(proto.name) or Body(g)

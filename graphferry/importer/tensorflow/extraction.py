@@ -9,6 +9,7 @@ from typing import Any
 from graphferry.errors import GraphFerryError, printable
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype
+from graphferry.formats.wire import Encoded
 from graphferry.graph.dtypes import STRING, DType
 from graphferry.graph.types import tensor_type
 from graphferry.importer.driver import Ends
@@ -33,7 +34,7 @@ def extract(part: Part) -> Extract:
     return Extract(
         [str(edge) for edge in ends.outputs.values()],
         {str(edge): value.known for edge, value in ends.fixed.items()},
-        lambda folder: (folder / "graph.pb").write_bytes(graph.SerializeToString()),
+        lambda folder: Encoded(graph, part.source.payloads).write(folder / "graph.pb"),
         {name: str(edge) for edge, name in ends.declared.items()},
         plan,
     )
@@ -120,7 +121,7 @@ def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:
         for size in data.shape:
             attrs["shape"].shape.dim.add(size=size)
     feeds = {f"{names[edge]}:0": data for edge, data in given.items()}
-    return Reproducer("model.pb", lambda path: path.write_bytes(graph.SerializeToString()), feeds)
+    return Reproducer("model.pb", Encoded(graph, part.source.payloads).write, feeds)
 
 
 def _add_stand_in(graph: Any, name: str, ports: Mapping[int, DType]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.errors import GraphFerryError, refusing_damage
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.protobuf import is_text, read_head, read_message
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.schema import message
@@ -55,29 +56,32 @@ class Setup:
 
 def open_graph_def(source: Any) -> GraphDefSource:
     """`source` is a path, or a GraphDef of TensorFlow's own class or of ours."""
+    payloads = Payloads()
     if path := source if isinstance(source, Path) else None:
-        graph_def = read_message(path, message("GraphDef"))
+        graph_def = read_message(path, message("GraphDef"), payloads)
     else:
         graph_def = message("GraphDef").FromString(source.SerializeToString())
     if not graph_def.node or not all(node.name and node.op for node in graph_def.node):
         raise GraphFerryError("it has no nodes, so it is truncated, damaged or is not a model")
     kind = "GraphDef (text)" if path and is_text(read_head(path)) else "GraphDef"
-    return GraphDefSource(graph_def, path, kind)
+    return GraphDefSource(graph_def, payloads, path, kind)
 
 
 class GraphDefSource(SourceGraph[Edge, SourceNode]):
     framework = "TensorFlow"
 
-    def __init__(self, graph_def: Any, path: Path | None, description: str) -> None:
+    def __init__(
+        self, graph_def: Any, payloads: Payloads, path: Path | None, description: str
+    ) -> None:
         if graph_def.versions.min_consumer > GRAPH_DEF_VERSION:
             raise GraphFerryError(
                 f"it needs a reader of GraphDef version {graph_def.versions.min_consumer}, "
                 f"but this one knows version {GRAPH_DEF_VERSION}. Upgrade graphferry"
             )
-        self.graph_def = graph_def
+        self.graph_def, self.payloads = graph_def, payloads
         self.path = path
         self.description = description
-        self.library = Library(graph_def)
+        self.library = Library(graph_def, payloads)
         self.body = Body(graph_def.node, self.library)
         self._files = [path] if path else []
 

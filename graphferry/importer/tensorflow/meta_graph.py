@@ -12,6 +12,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from graphferry.errors import GraphFerryError, refusing_damage, suggestions
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.protobuf import read_message
 from graphferry.formats.tensorflow.bundle import Bundle
 from graphferry.formats.tensorflow.schema import message
@@ -30,16 +31,22 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 
 def open_checkpoint(path: Path) -> CheckpointSource:
-    return CheckpointSource(read_message(path, message("MetaGraphDef")), path, path.stem)
+    meta_graph = read_message(path, message("MetaGraphDef"), payloads := Payloads())
+    return CheckpointSource(meta_graph, payloads, path, path.stem)
 
 
 class CheckpointSource(GraphDefSource):
     """Variables are filled by running the graph's own restore op, so their names never matter."""
 
     def __init__(
-        self, meta_graph: Any, path: Path, prefix: str, description: str = "checkpoint"
+        self,
+        meta_graph: Any,
+        payloads: Payloads,
+        path: Path,
+        prefix: str,
+        description: str = "checkpoint",
     ) -> None:
-        super().__init__(meta_graph.graph_def, path, description)
+        super().__init__(meta_graph.graph_def, payloads, path, description)
         self.meta_graph = meta_graph
         self.prefix = prefix
         self._locate = partial(inside_folder, path, what="file")
@@ -66,7 +73,7 @@ class CheckpointSource(GraphDefSource):
         saver = self.meta_graph.saver_def
         if not saver.restore_op_name:
             return []
-        bundle = Bundle(self.prefix, self._locate)
+        bundle = Bundle(self.prefix, self._locate, self.payloads)
 
         def restore(prefix: Value, names: Value, slices: Value) -> list[Value]:
             if prefix.static("the checkpoint's path") != self.prefix.encode():
@@ -107,8 +114,10 @@ def _slices(spec: bytes) -> Any:
 class SignedSource(CheckpointSource):
     """One graph of a SavedModel. Its tensors go by their signature keys, or by `node:port`."""
 
-    def __init__(self, meta_graph: Any, path: Path, signature: str | None) -> None:
-        super().__init__(meta_graph, path, "variables/variables", "SavedModel")
+    def __init__(
+        self, meta_graph: Any, payloads: Payloads, path: Path, signature: str | None
+    ) -> None:
+        super().__init__(meta_graph, payloads, path, "variables/variables", "SavedModel")
         self._signature = None if signature is None else meta_graph.signature_def[signature]
 
     def _is_whole_signature(self, ends: Ends[Edge]) -> bool:
@@ -199,8 +208,8 @@ class SavedModelSource(SourceModel):
     path: Path
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        graphs = read_message(path, message("SavedModel")).meta_graphs
+        self.path, self.payloads = path, Payloads()
+        graphs = read_message(path, message("SavedModel"), self.payloads).meta_graphs
         if not graphs:
             raise GraphFerryError("it has no graph, so it is truncated, damaged or is not a model")
         self._graphs = {frozenset(graph.meta_info_def.tags): graph for graph in graphs}
@@ -247,7 +256,9 @@ class SavedModelSource(SourceModel):
             raise GraphFerryError(f"choose a signature with --signature: one of {names}")
         name = name or next(iter(names), None)
         if (tags, name) not in self._sources:
-            self._sources[tags, name] = SignedSource(self._graphs[tags], self.path, name)
+            self._sources[tags, name] = SignedSource(
+                self._graphs[tags], self.payloads, self.path, name
+            )
         return self._sources[tags, name], replace(request, signature=None, tags=None)
 
     def _tags(self, request: Request) -> frozenset[str]:

@@ -10,6 +10,7 @@ from weakref import proxy
 
 from graphferry.errors import GraphFerryError, at_node
 from graphferry.formats.advice import reachable
+from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import decode_attr, decode_dtype, decode_text
 from graphferry.importer.naming import by_name
@@ -71,7 +72,7 @@ class SourceNode:
             if declared and (expected := _misfit(self.proto.attr[name], declared)):
                 problem = GraphFerryError(f"the attribute {name!r} must be {expected}")
                 raise at_node(self.name, self.op, problem)
-            return decode_attr(self.proto.attr[name])
+            return decode_attr(self.proto.attr[name], self._body.library.payloads)
         if declared and declared.HasField("default_value"):
             return decode_attr(declared.default_value)
         raise at_node(self.name, self.op, GraphFerryError(f"the attribute {name!r} is missing"))
@@ -226,7 +227,8 @@ class Body:
 class Library:
     """The functions of a GraphDef."""
 
-    def __init__(self, graph_def: Any) -> None:
+    def __init__(self, graph_def: Any, payloads: Payloads | None = None) -> None:
+        self.payloads = payloads
         functions = graph_def.library.function
         self.definitions = by_name(((f.signature.name, f) for f in functions), "function")
         for name in self.definitions:
