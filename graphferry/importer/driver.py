@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 from graphferry.errors import (
     GraphFerryError,
     InternalError,
+    NoOpNameFoundException,
     counted,
     refusing_damage,
     suppress_refusal,
@@ -133,6 +134,10 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
         """What else to say about nodes that have no mapping."""
         return []
 
+    def inlined(self, request: Request, *, wholly: bool = False) -> tuple[Self, Request]:
+        """This graph with the calls spelled out that `request` names tensors in, or with all."""
+        return self, request
+
     def survey_of(self, inputs: Mapping[str, Type], parameter_bytes: int) -> Survey:
         counts = Counter(node.op for node in self.with_nested(self.nodes()))
         outputs = list(self.outputs())
@@ -142,6 +147,23 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
 
     @refusing_damage()
     def translate(self, request: Request, listing: Listing | None = None) -> Program:
+        source, rest = self.inlined(request)
+        try:
+            return source._translate_part(rest, listing)
+        except NoOpNameFoundException as error:
+            # Inside calls, the nodes at fault have fuller names, and closer ways round.
+            raise self._refusal_inside_calls(request) or error from error.__cause__
+
+    def _refusal_inside_calls(self, request: Request) -> NoOpNameFoundException | None:
+        with suppress_refusal():
+            source, rest = self.inlined(request, wholly=True)
+            if source is not self:
+                ends = source.resolve(rest)
+                nodes = source.needed(ends.outputs.values(), ends.given)
+                return source._unmapped_refusal(nodes, rest.overrides, ends)
+        return None
+
+    def _translate_part(self, request: Request, listing: Listing | None) -> Program:
         ends = self.resolve(request)
         nodes = self.needed(ends.outputs.values(), ends.given)
         if overrides := request.overrides:
@@ -220,19 +242,26 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
         except InternalError:
             raise
         except GraphFerryError as error:
-            if not (unmapped := self.unmapped(nodes, overrides)):
+            if (listed := self._unmapped_refusal(nodes, overrides, ends)) is None:
                 raise
-            ops: dict[str, list[str]] = {}
-            for node in unmapped:
-                ops.setdefault(node.op, []).append(node.name)
-            count = counted(len(ops), f"{self.framework} op")
-            raise refusal(
-                f"the model needs {count} that {'has' if len(ops) == 1 else 'have'} no mapping",
-                ops,
-                self.remarks(unmapped),
-                self._ways_round(ends, nodes, overrides) if ends else WaysRound(),
-                "To supply your own:   gf.load(..., overrides=...), as in docs/extending.md",
-            ) from error.__cause__
+            raise listed from error.__cause__
+
+    def _unmapped_refusal(
+        self, nodes: list[Node], overrides: Overrides, ends: Ends[Tensor] | None
+    ) -> NoOpNameFoundException | None:
+        if not (unmapped := self.unmapped(nodes, overrides)):
+            return None
+        ops: dict[str, list[str]] = {}
+        for node in unmapped:
+            ops.setdefault(node.op, []).append(node.name)
+        count = counted(len(ops), f"{self.framework} op")
+        return refusal(
+            f"the model needs {count} that {'has' if len(ops) == 1 else 'have'} no mapping",
+            ops,
+            self.remarks(unmapped),
+            self._ways_round(ends, nodes, overrides) if ends else WaysRound(),
+            "To supply your own:   gf.load(..., overrides=...), as in docs/extending.md",
+        )
 
     def _ways_round(self, ends: Ends[Tensor], nodes: list[Node], overrides: Overrides) -> WaysRound:
         return ways_round(

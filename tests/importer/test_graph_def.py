@@ -94,6 +94,12 @@ def test_savers_optimisers_and_asserts_are_not_outputs():
     assert open_source(graph(*CHAIN, *chores)).survey(Request()).outputs == ["y:0"]
 
 
+@pytest.mark.parametrize("last", ["Abs", "AcmeApplyMask"])
+def test_a_gradient_that_trains_nothing_leads_to_the_output(last):
+    saliency = [node("gradient_tape/y", "Neg", "y"), node("heat", last, "gradient_tape/y")]
+    assert open_source(graph(*CHAIN, *saliency)).survey(Request()).outputs == ["heat:0"]
+
+
 def test_all_unmapped_ops_come_in_one_error():
     with pytest.raises(gf.NoOpNameFoundException, match="--output y:0") as caught:
         gf.load(graph(*ACME))

@@ -43,6 +43,7 @@ def extract(part: Part) -> Extract:
 def _graph(part: Part) -> tuple[Any, Ends[Edge], list[Setup]]:
     """The nodes that `part` and its setups need, as a graph in which its tensors can be fetched."""
     source, request = part.source.chosen(replace(part.request, outputs=part.program.outputs))
+    source, request = source.inlined(request)
     body, library, ends = source.body, source.library, source.resolve(request)
     needed = body.prune(ends.outputs.values(), ends.given)
     setups = source.setups(needed)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from graphferry.importer.paths import inside_folder
 from graphferry.importer.request import Request, refined
 from graphferry.importer.source import Survey
 from graphferry.importer.tensorflow.frames import Structure
+from graphferry.importer.tensorflow.inlining import Inlining
 from graphferry.importer.tensorflow.nodes import (
     CONTROL,
     PLACEHOLDERS,
@@ -84,6 +86,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         self.library = Library(graph_def, payloads)
         self.body = Body(graph_def.node, self.library)
         self._files = [path] if path else []
+        self._inlining = Inlining(self.body, self.library)
 
     def files(self) -> list[Path]:
         """The graph's own file, and the assets that importing it has read."""
@@ -107,6 +110,31 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
     def chosen(self, request: Request) -> tuple[GraphDefSource, Request]:
         """The graph that `request` is about, and the rest of the request."""
         return self, request
+
+    @refusing_damage()
+    def inlined(self, request: Request, *, wholly: bool = False) -> tuple[Self, Request]:
+        if self._inlining.callers or not self.library.definitions:
+            return self, request
+        given = [*request.inputs, *request.fixed]
+        inlining, overrides = Inlining(self.body, self.library), request.overrides
+        if wholly:
+            self._structure(self.nodes(), ())  # Refuses recursion, which would never end.
+        inlining.reach(None if wholly else [*given, *(request.outputs or ())], overrides)
+        if not inlining.callers:
+            return self, request
+        names = request.outputs or list(self.outputs())
+        source = copy.copy(self)
+        source.body, source._inlining = inlining.body, inlining
+        cuts = {source.tensor(name, is_output=False) for name in given}
+        inlining.separate_results(cuts)
+        source.body = inlining.body
+        outputs = (source.tensor(name, is_output=True) for name in names)
+        inlining.release([inlining.results.get(edge, edge) for edge in outputs], cuts)
+        source.body = inlining.body
+        inner = {
+            full: overrides[own] for full, own in inlining.own_names.items() if own in overrides
+        }
+        return source, replace(request, outputs=names, overrides={**inner, **overrides})
 
     @refusing_damage()
     def survey(self, request: Request) -> Survey:
@@ -142,7 +170,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
 
     def override_keys(self, nodes: Sequence[SourceNode], wanted: Collection[str]) -> set[str]:
         """A node in a function can also be named as `caller/node`."""
-        known = super().override_keys(nodes, wanted)
+        known = super().override_keys(nodes, wanted) | {*self._inlining.own_names.values()}
         return known | {key for key in wanted if any(key.endswith(f"/{name}") for name in known)}
 
     def unmapped(self, nodes: Sequence[SourceNode], overrides: Overrides) -> list[SourceNode]:
@@ -155,7 +183,13 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
 
     def namer(self, ends: Ends[Edge], nodes: list[SourceNode]) -> Callable[[Edge], str | None]:
         has_one_value = Structure(self.body, nodes, ends.given).has_one_value
-        return lambda edge: str(edge) if edge.port != CONTROL and has_one_value(edge) else None
+        own = {stand_in: result for result, stand_in in self._inlining.results.items()}
+
+        def name(edge: Edge) -> str | None:
+            has_value = edge.port != CONTROL and has_one_value(edge)
+            return str(own.get(edge, edge)) if has_value else None
+
+        return name
 
     def needs_inference(self, tensor: Edge, is_plain_cut: bool) -> bool:
         """The shapes that a GraphDef records for computed tensors are only hints."""
@@ -171,6 +205,8 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
 
     def resolve(self, request: Request) -> Ends[Edge]:
         ends = super().resolve(request)
+        results = self._inlining.results
+        ends.outputs = {name: results.get(edge, edge) for name, edge in ends.outputs.items()}
         is_complete = self.graph_def.HasField("versions") or self.library.definitions
         if request.outputs is None and self.path and not is_complete:
             refuse_cut_short(self.body)
@@ -266,6 +302,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                     inputs.given,
                     placeholder=inputs.placeholder,
                     listing=listing,
+                    names={},
                 )
                 results = scope.evaluate(list(ends.outputs.values()))
                 outputs = [_fetched(*pair) for pair in zip(ends.outputs, results, strict=True)]
@@ -280,6 +317,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                 fed = inputs.in_order()
                 builder.inputs = [*fed.values(), *carried]
                 names = {
+                    **(scope.names or {}),
                     **_named_values(scope),
                     **fed,
                     **dict(zip(ends.outputs, outputs, strict=True)),

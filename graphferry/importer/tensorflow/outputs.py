@@ -24,8 +24,11 @@ _CHORE_OP = re.compile(
     r"|Queue(Size|Enqueue|Close)"
 )
 _LAYER_OP = re.compile(r".*(MatMul|Conv|Einsum)")
-_TRAINING_OP = re.compile(r".*(Apply|Summary|Allreduce)")
-_TRAINING_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape|save|report_uninitialized\w*)(_\d+)?/")
+_TRAINING_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w*|.*Summary(V2)?$|.*Allreduce")
+_UPDATE_OP = re.compile(r".*(Apply|Assign|Scatter(Add|Sub|Update)$|Allreduce)")
+_GRADIENT_SCOPE = re.compile(r"(.*?/)??(gradients|gradient_tape)(_\d+)?/")
+_CHORE_SCOPE = re.compile(r"(.*?/)??(save|report_uninitialized\w*)(_\d+)?/")
+_SAVER_OP = re.compile(r"(Save|Restore)(V2|Slices?)?|MergeV2Checkpoints|ShardedFilename")
 _LOWERING_LEFTOVER = re.compile(r"/_\d+$")
 _OUTPUT_WORD = re.compile(r"out|pred|prob|logit|score|softmax|class|detect|embed|identity", re.I)
 _TRAINING_WORD = re.compile(r"loss|cost|accuracy|entropy", re.I)
@@ -38,8 +41,7 @@ def likely_outputs(body: Body) -> list[Edge]:
         for edge in node.edges:
             readers[edge.node].append(node)
     _refuse_closed_cycle(body, readers)
-    trainers = {n.name for n in body if _TRAINING_OP.match(n.op) or _TRAINING_SCOPE.search(n.name)}
-    training = downstream(body, trainers)
+    training = _training(body)
 
     def is_loose_end(node: SourceNode) -> bool:
         # An optimiser is the last reader of a gradient, as an assert is of its condition.
@@ -61,6 +63,25 @@ def likely_outputs(body: Body) -> list[Edge]:
         results += [n for n in model if n.op in ("Softmax", "Sigmoid") and n.name in measured]
     results.sort(key=lambda n: (_measures_error(n), not _OUTPUT_WORD.search(n.name), n.op in EXITS))
     return [Edge(node.name, port) for node in results for port in _ports(node)]
+
+
+def _training(body: Body) -> set[str]:
+    """The nodes that train, log or save the model.
+
+    Gradients count only if they update something. Others, as of a saliency map, lead to outputs.
+    """
+    roots = {n.name for n in body if _TRAINING_OP.match(n.op) or _CHORE_SCOPE.match(n.name)}
+    scopes: dict[str, set[str]] = defaultdict(set)
+    for node in body:
+        if scope := _GRADIENT_SCOPE.match(node.name):
+            scopes[scope[0]].add(node.name)
+    updating = _upstream(body, (node for node in body if _UPDATE_OP.match(node.op)))
+    roots.update(name for names in scopes.values() if names & updating for name in names)
+    return downstream(body, roots)
+
+
+def is_saver(node: SourceNode) -> bool:
+    return bool(_SAVER_OP.fullmatch(node.op))
 
 
 def refuse_cut_short(body: Body) -> None:

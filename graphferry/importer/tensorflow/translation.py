@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from graphferry.graph.op import as_value
 from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import CycleError
 from graphferry.importer.tensorflow.frames import MERGES, SWITCHES, Loop, Structure
-from graphferry.importer.tensorflow.inlining import plain_callee
+from graphferry.importer.tensorflow.inlining import inlinable_body
 from graphferry.importer.tensorflow.nodes import CONTROL, PLACEHOLDERS, Edge, Library, SourceNode
 from graphferry.mappings import tensorflow_table
 from graphferry.mappings.table import OpMapping, Overrides, override
@@ -50,7 +50,12 @@ class Translator:
         return by_full_name or self.mapping(node, node.name) is not None
 
     def call(
-        self, function: Function, args: Sequence[Any], caller: str, listing: Listing | None
+        self,
+        function: Function,
+        args: Sequence[Any],
+        caller: str,
+        listing: Listing | None,
+        names: dict[str, Value] | None,
     ) -> list[Any]:
         body = self.library.body(function.name)
         if len(args) != len(body.arguments):
@@ -61,9 +66,8 @@ class Translator:
         if function.name not in self._structures:
             nodes = self.library.needed(function.name)
             self._structures[function.name] = Structure(body, nodes, set(given))
-        scope = Scope(
-            self, self._structures[function.name], given, prefix=f"{caller}/", listing=listing
-        )
+        structure = self._structures[function.name]
+        scope = Scope(self, structure, given, prefix=f"{caller}/", listing=listing, names=names)
         return scope.evaluate(body.results)[: len(body.function.signature.output_arg)]
 
 
@@ -79,9 +83,10 @@ class NodeSite:
     store: Store
     translator: Translator
     listing: Listing | None = None
+    names: dict[str, Value] | None = None
 
     def call(self, function: Function, args: Sequence[Any]) -> list[Any]:
-        return self.translator.call(function, args, self.name, self.listing)
+        return self.translator.call(function, args, self.name, self.listing, self.names)
 
     def asset(self, path: str) -> Path:
         return self.translator.locate_asset(path)
@@ -102,6 +107,8 @@ class Scope:
     """The branch that each predicate is known to take here."""
     listing: Listing | None = None
     """Where to list the tensors computed here, if anywhere."""
+    names: dict[str, Value] | None = None
+    """Gathers the tensors that a request can name, in the order in which they are computed."""
 
     def evaluate(self, edges: Sequence[Edge]) -> list[Any]:
         """The values of `edges`; `None` for a control edge."""
@@ -129,6 +136,10 @@ class Scope:
                 break
             else:
                 open_nodes.discard(done := stack.pop()[0])
+                if done and self.names is not None:
+                    for port, output in enumerate(self.outputs.get(done, ())):
+                        if isinstance(output, Value):
+                            self.names[f"{self.prefix}{done}:{port}"] = output
                 if done and self.listing is not None:
                     self._list(self.structure.body.nodes[done], self.listing)
 
@@ -168,23 +179,24 @@ class Scope:
                 pending += self.structure.body.nodes[edge.node].inputs
         return found
 
-    def _listing_inside(self, node: SourceNode) -> Listing | None:
-        """The listing, if `node` is a call whose function's tensors belong in it."""
-        listing, library, name = self.listing, self.translator.library, self.prefix + node.name
-        if listing is None or self.structure.guards(Edge(node.name, CONTROL)):
-            return None
-        callee = plain_callee(node, library)
-        if callee is None or not self.translator.overrides.keys().isdisjoint(
-            (name, node.name, node.op)
+    def _site(self, node: SourceNode) -> NodeSite:
+        """The tensors of the function that `node` calls are named and listed if it is inlinable."""
+        name, listing, overrides = self.prefix + node.name, self.listing, self.translator.overrides
+        site = NodeSite(name, self.translator.store, self.translator)
+        if (
+            self.names is None
+            or name in overrides
+            or self.structure.guards(Edge(node.name, CONTROL))
         ):
-            return None
-        body = library.body(callee)
-        if any(f"{node.name}/{inner}" in self.structure.body.nodes for inner in body.nodes):
-            return None
-        listing.calls.append(name)
-        for argument, edge in zip(body.arguments, node.inputs, strict=False):
-            listing.arguments[f"{name}/{argument}"] = tuple(self._listed_sources([edge], listing))
-        return listing
+            return site
+        if (body := inlinable_body(node, self.structure.body, overrides)) is None:
+            return site
+        if listing is not None:
+            listing.calls.append(name)
+            for argument, edge in zip(body.arguments, node.inputs, strict=False):
+                sources = self._listed_sources([edge], listing)
+                listing.arguments[f"{name}/{argument}"] = tuple(sources)
+        return replace(site, listing=listing, names=self.names)
 
     def _is_ready(self, edge: Edge) -> bool:
         return (
@@ -258,8 +270,9 @@ class Scope:
         mapping = self.translator.mapping(node, name)
         if mapping is None:
             raise GraphFerryError("this op has no mapping")
-        site = NodeSite(name, self.translator.store, self.translator, self._listing_inside(node))
-        result = mapping.apply(_grouped(node, inputs), node.attrs(), _implied(node), site)
+        result = mapping.apply(
+            _grouped(node, inputs), node.attrs(), _implied(node), self._site(node)
+        )
         return _checked(node, _flattened(result))
 
     def _merge(self, merge: SourceNode) -> Demands:
