@@ -322,6 +322,8 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                     **fed,
                     **dict(zip(ends.outputs, outputs, strict=True)),
                 }
+                for stand_in in self._inlining.results.values():
+                    names.pop(str(stand_in), None)
                 graph = builder.finish([*outputs, *(slot.read() for slot in state)], names)
             read = (edge for node in structure.nodes for edge in node.inputs)
             computed = inputs.computed and inputs.computed.intersection(read)

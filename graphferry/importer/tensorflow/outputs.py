@@ -24,8 +24,9 @@ _CHORE_OP = re.compile(
     r"|Queue(Size|Enqueue|Close)"
 )
 _LAYER_OP = re.compile(r".*(MatMul|Conv|Einsum)")
-_TRAINING_OP = re.compile(r"(Resource)?(Sparse)?Apply[A-Z]\w*|.*Summary(V2)?$|.*Allreduce")
-_UPDATE_OP = re.compile(r".*(Apply|Assign|Scatter(Add|Sub|Update)$|Allreduce)")
+_OPTIMISER_OP = re.compile(r"(Resource)?(Sparse)?(Accumulator)?Apply[A-Z]")
+_TRAINING_OP = re.compile(rf"{_OPTIMISER_OP.pattern}|.*Summary(V2)?$|.*Allreduce")
+_UPDATE_OP = re.compile(rf"{_OPTIMISER_OP.pattern}|Assign|(Resource)?Scatter(?!Nd$)|.*Allreduce")
 _GRADIENT_SCOPE = re.compile(r"(.*?/)??(gradients|gradient_tape)(_\d+)?/")
 _CHORE_SCOPE = re.compile(r"(.*?/)??(save|report_uninitialized\w*)(_\d+)?/")
 _SAVER_OP = re.compile(r"(Save|Restore)(V2|Slices?)?|MergeV2Checkpoints|ShardedFilename")
@@ -70,7 +71,10 @@ def _training(body: Body) -> set[str]:
 
     Gradients count only if they update something. Others, as of a saliency map, lead to outputs.
     """
-    roots = {n.name for n in body if _TRAINING_OP.match(n.op) or _CHORE_SCOPE.match(n.name)}
+    chores = {node.name for node in body if _CHORE_SCOPE.match(node.name)}
+    # A layer may be called "save" too, but a saver reads none of the model's inputs.
+    chores -= downstream(body, {node.name for node in body if _INPUT_OP.match(node.op)} - chores)
+    roots = chores | {node.name for node in body if _TRAINING_OP.match(node.op)}
     scopes: dict[str, set[str]] = defaultdict(set)
     for node in body:
         if scope := _GRADIENT_SCOPE.match(node.name):
