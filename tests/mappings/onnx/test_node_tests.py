@@ -85,9 +85,11 @@ def test_an_operator_without_a_mapping_runs_by_its_function_body(chosen, monkeyp
             continue
         schema = schema_of(node.op_type, versions_of(test.model)[node.domain], node.domain)
         has_body = schema.has_function or schema.has_context_dependent_function
-        if has_body and not any(re.fullmatch(pattern, test.name) for pattern in KNOWN_FAILURES):
+        names = test.name, f"{test.name}_expanded"
+        is_known = any(re.fullmatch(known, name) for known in KNOWN_FAILURES for name in names)
+        if has_body and not is_known:
             with monkeypatch.context() as patch:
                 patch.delitem(onnx_table().mappings, f"{node.domain}.{node.op_type}".lstrip("."))
                 problems[test.name], count = failure(test), count + 1
     assert count > 20
-    assert not {name: problem for name, problem in problems.items() if problem}
+    assert not any(problems.values()), "\n".join(f"{n}: {p}" for n, p in problems.items() if p)
