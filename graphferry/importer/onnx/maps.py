@@ -39,7 +39,7 @@ def class_labels(body: Body) -> dict[str, list[int | str]]:
 
 def vectorized_types(body: Body, declared: Mapping[str, Any]) -> dict[str, TensorType]:
     """The types of the rows that are made of maps, which a cut there cannot get by inference."""
-    found = {}
+    found: dict[str, TensorType] = {}
     for node in body.nodes:
         attrs = {attr.name: attr for attr in node.proto.attribute}
         if node.op == "ai.onnx.ml.DictVectorizer" and node.reads and node.reads[0] in declared:
