@@ -13,6 +13,7 @@ from google.protobuf.descriptor import FileDescriptor
 from tensorflow.core.example import example_pb2
 from tensorflow.core.framework import kernel_def_pb2, op_def_pb2
 from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2, trackable_object_graph_pb2
+from tensorflow.core.util import saved_tensor_slice_pb2
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.framework import kernels
 from tensorflow.python.training import checkpoint_state_pb2
@@ -25,6 +26,7 @@ MODULES = (
     example_pb2,
     checkpoint_state_pb2,
     kernel_def_pb2,
+    saved_tensor_slice_pb2,
 )
 
 

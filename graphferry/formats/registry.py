@@ -74,6 +74,8 @@ class Format:
     """If not, `sniff` only guesses, and is asked after everything that can be recognised."""
     markers: Sequence[str] = ()
     """If a model is a folder: patterns for the files that show it to be one."""
+    owns: Callable[[Path], bool] = lambda path: False
+    """Whether `open` takes a file whose first bytes do not show its format."""
     locate: Callable[[Path], Path | None] | None = None
     """The file to open, where a user may name a model by its folder or by another of its files."""
 
@@ -187,6 +189,7 @@ register(
         holds("MetaGraphDef"),
         Lazy("importer.tensorflow.meta_graph:open_checkpoint"),
         markers=["checkpoint", "*.index"],
+        owns=Lazy("formats.tensorflow.folders:holds_weights"),
         locate=Lazy("formats.tensorflow.folders:checkpoint_file"),
         **_TENSORFLOW,
     )

@@ -47,7 +47,7 @@ def _format_of_message(proto: Any) -> Format:
 def _format_of_file(path: Path) -> Format:
     head = read_head(path)
     for format in FORMATS.values():
-        if format.has_magic and format.sniff(head):
+        if format.owns(path) or (format.has_magic and format.sniff(head)):
             return format
     refuse_lookalike(path, head)
     return next(f for f in FORMATS.values() if not f.has_magic and f.sniff(head))

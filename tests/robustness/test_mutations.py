@@ -14,7 +14,8 @@ import graphferry as gf
 from graphferry.errors import suppress_refusal
 from graphferry.formats.onnx import tensors as onnx_tensors
 from graphferry.formats.tensorflow import tensors as tensorflow_tensors
-from graphferry.formats.tensorflow.bundle import Bundle, masked_crc
+from graphferry.formats.tensorflow.bundle import Bundle
+from graphferry.formats.tensorflow.sstable import masked_crc
 from graphferry.formats.tensorflow.tensors import read_varint
 from graphferry.importer.paths import inside_folder
 from tests.robustness.models import X, onnx_network, tensorflow_network

@@ -14,9 +14,9 @@ from graphferry.graph.dtypes import STRING, DType
 from graphferry.graph.types import tensor_type
 from graphferry.importer.driver import Ends
 from graphferry.importer.extraction import Extract, Part, Reproducer
-from graphferry.importer.tensorflow.graph_def import Setup
 from graphferry.importer.tensorflow.inlining import inline_calls
 from graphferry.importer.tensorflow.nodes import Body, Edge, Library, SourceNode
+from graphferry.importer.tensorflow.setups import Setup
 from graphferry.mappings import tensorflow_table
 
 
@@ -47,15 +47,15 @@ def _graph(part: Part) -> tuple[Any, Ends[Edge], list[Setup]]:
     body, library, ends = source.body, source.library, source.resolve(request)
     needed = body.prune(ends.outputs.values(), ends.given)
     setups = source.setups(needed)
-    names = {node.name for node in needed}
+    nodes = {node.name: node for node in needed}
     _refuse_effects(library.with_callees(needed), library.definitions)
     for setup in setups:
-        steps = body.prune(setup.steps, setup.feeds)
+        steps = setup.nodes()
         _refuse_effects(library.with_callees(steps), {*library.definitions, *setup.mappings})
-        names.update(node.name for node in steps)
+        nodes.update((node.name, node) for node in steps)
     dtypes = {edge: tensor_type(type).dtype for edge, type in ends.given.items()}
     dtypes.update({edge: STRING for setup in setups for edge in setup.feeds})
-    graph = _subgraph(source.graph_def, [n for n in body if n.name in names], library, dtypes)
+    graph = _subgraph(source.graph_def, list(nodes.values()), library, dtypes)
     if part.calls:
         inline_calls(graph, part.calls)
     return graph, ends, setups

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,23 +37,13 @@ from graphferry.importer.tensorflow.nodes import (
     SourceNode,
 )
 from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_short
+from graphferry.importer.tensorflow.setups import Setup
 from graphferry.importer.tensorflow.translation import Scope, Translator
 from graphferry.mappings.table import Overrides
 from graphferry.mappings.tensorflow.state import Slot, Store, dereferenced
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 _TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Nodes to run once, before the model is used."""
-
-    steps: Sequence[Edge]
-    feeds: Mapping[Edge, str] = field(default_factory=dict)
-    """Paths, relative to the model's folder."""
-    mappings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """For ops that are allowed here alone."""
 
 
 def open_graph_def(source: Any) -> GraphDefSource:
@@ -118,7 +108,9 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         given = [*request.inputs, *request.fixed]
         inlining, overrides = Inlining(self.body, self.library), request.overrides
         if wholly:
-            self._structure(self.nodes(), ())  # Refuses recursion, which would never end.
+            self._structure(
+                self.body, self.nodes(), ()
+            )  # Refuses recursion, which would never end.
         inlining.reach(None if wholly else [*given, *(request.outputs or ())], overrides)
         if not inlining.callers:
             return self, request
@@ -222,7 +214,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         overrides: Overrides,
         listing: Listing | None,
     ) -> Program:
-        structure = self._structure(nodes, ends.given)
+        structure = self._structure(self.body, nodes, ends.given)
         for name, edge in ends.outputs.items():
             if edge not in ends.given and structure.loop_of.get(edge.node):
                 raise GraphFerryError(f"{name!r} is inside a loop, so it has no single value")
@@ -236,24 +228,25 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         return self._translate(ends, structure, translator, listing)
 
     def setups(self, needed: Sequence[SourceNode]) -> list[Setup]:
-        """What gives variables and tables their starting values.
+        """What gives the variables and tables of `needed` their starting values."""
+        steps = self._initializers(needed)
+        return [Setup(self.body, steps)] if steps else []
 
-        Freezing keeps the nodes that fill tables, but nothing refers to them any more.
-        """
+    def _initializers(self, needed: Sequence[SourceNode]) -> list[Edge]:
+        """Freezing keeps the nodes that fill tables, but nothing refers to them any more."""
         names = {node.name for node in needed}
-        steps = [
+        return [
             Edge(node.name, CONTROL)
             for node in self.body
             if node.op.startswith(_TABLE_INITIALIZERS)
             and node.name not in names
             and any(edge.node in names for edge in node.inputs[:1])
         ]
-        return [Setup(steps)] if steps else []
 
     def _set_up(self, setup: Setup, translator: Translator) -> None:
         """Run `setup` now; what it writes becomes the starting value."""
         given = {edge: constant(path) for edge, path in setup.feeds.items()}
-        structure, store = self._structure(self.needed(setup.steps, given), given), translator.store
+        structure, store = self._structure(setup.body, setup.nodes(), given), translator.store
         translator = replace(translator, overrides={**setup.mappings, **translator.overrides})
         with (
             self.blaming_unmapped(structure.nodes, translator.overrides),
@@ -266,8 +259,8 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
             slot.initial = constant(array, name=slot.name)
         store.written.clear()
 
-    def _structure(self, nodes: list[SourceNode], given: Collection[Edge]) -> Structure:
-        structure = Structure(self.body, nodes, given)
+    def _structure(self, body: Body, nodes: list[SourceNode], given: Collection[Edge]) -> Structure:
+        structure = Structure(body, nodes, given)
         if self.library.definitions:
             check_calls(
                 [node.callees() for node in structure.nodes],

@@ -45,14 +45,14 @@ def inline_calls(graph: Any, callers: Sequence[str]) -> None:
     library = Library(graph)
     nodes = {node.name: node for node in graph.node}
     for name in callers:
-        relay, *inner = _inlined(nodes[name], library)
+        relay, *inner = inlined(nodes[name], library)
         nodes[name].CopyFrom(relay)
         for node in inner:
             graph.node.append(node)
             nodes[node.name] = graph.node[-1]
 
 
-def _inlined(caller: Any, library: Library) -> list[Any]:
+def inlined(caller: Any, library: Library) -> list[Any]:
     """A node that hands on the results under the caller's name, and then the function's nodes."""
     function = caller.attr["f"].func.name if caller.op in _CALLS else caller.op
     body = library.body(function)
@@ -119,7 +119,7 @@ class Inlining:
             protos = []
             for node in body:
                 if node.name in callers:
-                    relay, *inner = _inlined(node.proto, body.library)
+                    relay, *inner = inlined(node.proto, body.library)
                     self.own_names |= {n.name: n.name[len(node.name) + 1 :] for n in inner}
                     protos += [*inner, relay]
                     check_limit("nodes", len(protos), "the number of nodes")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,29 +14,36 @@ from google.protobuf.message import DecodeError
 from graphferry.errors import GraphFerryError, refusing_damage, suggestions
 from graphferry.formats.payloads import Payloads
 from graphferry.formats.protobuf import read_message
-from graphferry.formats.tensorflow.bundle import Bundle
+from graphferry.formats.tensorflow.bundle import Bundle, Checkpoint, SingleFileCheckpoint
+from graphferry.formats.tensorflow.folders import graph_and_prefix, is_single_file_checkpoint
 from graphferry.formats.tensorflow.schema import message
-from graphferry.graph import Program, Value, constant
+from graphferry.formats.tensorflow.tensors import decode_shape
+from graphferry.graph import Program, TensorType
 from graphferry.importer.driver import Ends
 from graphferry.importer.listing import Listing
 from graphferry.importer.paths import inside_folder
-from graphferry.importer.request import Request, unknown_name
+from graphferry.importer.request import Request, refined, unknown_name
 from graphferry.importer.source import SourceModel, Survey
-from graphferry.importer.tensorflow.graph_def import GraphDefSource, Setup
-from graphferry.importer.tensorflow.nodes import Edge, SourceNode
+from graphferry.importer.tensorflow.graph_def import GraphDefSource
+from graphferry.importer.tensorflow.nodes import CONTROL, PLACEHOLDERS, Edge, SourceNode
+from graphferry.importer.tensorflow.object_graph import captured_objects, restore_objects
+from graphferry.importer.tensorflow.restoring import RestoreGraph, restore_mappings
+from graphferry.importer.tensorflow.saved_functions import INIT_SIGNATURE, add_signatures
+from graphferry.importer.tensorflow.setups import Setup, needed_steps, resources
 
-_INIT_SIGNATURE = "__saved_model_init_op"
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
-_DEFAULT_SIGNATURE = "serving_default"
+_DEFAULT_SIGNATURES = ("serving_default", "__call__")
 
 
 def open_checkpoint(path: Path) -> CheckpointSource:
-    meta_graph = read_message(path, message("MetaGraphDef"), payloads := Payloads())
-    return CheckpointSource(meta_graph, payloads, path, path.stem)
+    """`path` is the checkpoint's graph or, if it has none of its own, its weights."""
+    meta, prefix = graph_and_prefix(path)
+    meta_graph = read_message(meta, message("MetaGraphDef"), payloads := Payloads())
+    return CheckpointSource(meta_graph, payloads, meta, prefix)
 
 
 class CheckpointSource(GraphDefSource):
-    """Variables are filled by running the graph's own restore op, so their names never matter."""
+    """A MetaGraphDef, whose variables are restored and whose tables are then filled."""
 
     def __init__(
         self,
@@ -49,66 +56,110 @@ class CheckpointSource(GraphDefSource):
         super().__init__(meta_graph.graph_def, payloads, path, description)
         self.meta_graph = meta_graph
         self.prefix = prefix
+        self._folder = path.parent
+        self._body_as_saved = self.body
+        """With the calls that a request may have inlined in `body`."""
         self._locate = partial(inside_folder, path, what="file")
 
     def files(self) -> list[Path]:
         meta, *assets = super().files()
-        beside = meta.parent.iterdir()
-        own = re.compile(rf"checkpoint|{re.escape(self.prefix)}\.(index|data-.*)")
-        return [meta, *assets, *(path for path in beside if own.fullmatch(path.name))]
+        return [meta, *assets, *self._folder.glob("checkpoint"), *self._weight_files()]
 
     def companions(self) -> Iterator[str]:
-        assert self.path is not None
-        starts = (f"{self.prefix}.index", f"{self.prefix}.data-")
-        yield from (p.name for p in self.path.parent.iterdir() if p.name.startswith(starts))
+        yield from (path.name for path in self._weight_files())
         yield from super().companions()
+
+    def _weight_files(self) -> list[Path]:
+        own = re.compile(rf"{re.escape(self.prefix)}\.(index|data-.*)")
+        beside = [path for path in self._folder.iterdir() if own.fullmatch(path.name)]
+        return [self._folder / self.prefix] if self._is_single_file() else beside
+
+    def _is_single_file(self) -> bool:
+        has_index = (self._folder / f"{self.prefix}.index").exists()
+        return not has_index and is_single_file_checkpoint(self._folder / self.prefix)
+
+    def _open_weights(self) -> Checkpoint:
+        if self._is_single_file():
+            return SingleFileCheckpoint(self._locate(self.prefix))
+        return Bundle(self.prefix, self._locate, self.payloads)
 
     def case_name(self) -> str:
         return f"checkpoint/{self.prefix}.meta"
 
     def setups(self, needed: Sequence[SourceNode]) -> list[Setup]:
-        return self._restoring(needed) + super().setups(needed)
+        wanted = resources(self.body, needed)
+        # First, since an initialiser may read variables that the outputs do not.
+        steps = needed_steps(self.body, self._initializers(needed), wanted)
+        setups = self._restoring(needed, wanted), Setup(self.body, steps, self._asset_paths())
+        return [setup for setup in setups if setup.steps]
 
-    def _restoring(self, needed: Sequence[SourceNode]) -> list[Setup]:
-        saver = self.meta_graph.saver_def
-        if not saver.restore_op_name:
-            return []
-        bundle = Bundle(self.prefix, self._locate, self.payloads)
+    def _restoring(self, needed: Sequence[SourceNode], wanted: set[str]) -> Setup:
+        saver, feeds = self.meta_graph.saver_def, self._asset_paths()
+        graph, weights = (
+            RestoreGraph(self.body, self.library, self.prefix),
+            cache(self._open_weights),
+        )
+        if saver.restore_op_name:
+            graph.add_saver(self._step(saver.restore_op_name), {node.name for node in needed})
+            feeds[self.body.tensor(saver.filename_tensor_name)] = self.prefix
+        else:
+            for variable in self._variables("variables"):
+                node = self.body.nodes[self.body.tensor(variable.variable_name).node]
+                graph.add_listed_variable(node, variable.save_slice_info_def)
+        if handles := self._unsaved_objects(wanted):
+            restore_objects(graph, self.body, self.meta_graph.object_graph_def, handles, weights())
+        steps = needed_steps(graph.body(), graph.targets, wanted)
+        return Setup(graph.narrowed(steps), steps, feeds, restore_mappings(self.prefix, weights))
 
-        def restore(prefix: Value, names: Value, slices: Value) -> list[Value]:
-            if prefix.static("the checkpoint's path") != self.prefix.encode():
-                raise GraphFerryError("it reads another file than the model's own checkpoint")
-            pairs = zip(names.static("a name"), slices.static("a slice"), strict=True)
-            return [constant(bundle.read(name)[_slices(spec)]) for name, spec in pairs]
+    def _unsaved_objects(self, wanted: set[str]) -> dict[Edge, int]:
+        """The objects that may be in the checkpoint although no saver restores them."""
+        captured = captured_objects(self.meta_graph.object_graph_def, self._body_as_saved)
+        saved = self._saved_nodes()
+        return {
+            handle: number
+            for handle, number in captured.items()
+            if (node := self.body.nodes[handle.node]).name not in saved
+            and (node.op == "VarHandleOp" or not saved)
+            and not wanted.isdisjoint(resources(self.body, [node]))
+        }
 
-        steps = self._steps_of(saver.restore_op_name, {node.name for node in needed})
-        feeds = {self.body.tensor(saver.filename_tensor_name): self.prefix}
-        return [Setup(steps, feeds, {"RestoreV2": restore})] if steps else []
+    def _saved_nodes(self) -> set[str]:
+        """The nodes that the saver's restore op needs, among which are the resources that it fills."""
+        name = self.meta_graph.saver_def.restore_op_name
+        return {node.name for node in self.body.prune([self._step(name)] if name else [], ())}
 
-    def _steps_of(self, group: str, needed: set[str]) -> list[Edge]:
-        """The nodes that the op `group` runs, less those that restore what nothing needs."""
-        steps, pending, seen = [], [self.body.edge(f"^{group.split(':')[0]}", group)], set()
-        while pending:
-            if (edge := pending.pop()) in seen:
-                continue
-            seen.add(edge)
-            node = self.body.nodes[edge.node]
-            if node.op == "NoOp":
-                pending += node.edges
-            elif node.callees() or any(source.node in needed for source in node.inputs[:1]):
-                steps.append(edge)
-        return steps
+    def _initializers(self, needed: Sequence[SourceNode]) -> list[Edge]:
+        """Those of local variables and of tables, but for any that would undo the restoring."""
+        steps = [self._step(v.initializer_name) for v in self._variables("local_variables")]
+        steps += self._listed_steps("table_initializer") or super()._initializers(needed)
+        saved = self._saved_nodes()
+        return [
+            step
+            for step in steps
+            if not any(edge.node in saved for edge in self.body.nodes[step.node].inputs[:1])
+        ]
+
+    def _asset_paths(self) -> dict[Edge, str]:
+        return {}
+
+    def _step(self, name: str) -> Edge:
+        return Edge(self.body.edge(name, name).node, CONTROL)
+
+    def _collection(self, key: str) -> Any:
+        return self.meta_graph.collection_def.get(key) or message("CollectionDef")()
+
+    def _listed_steps(self, key: str) -> list[Edge]:
+        return list(map(self._step, self._collection(key).node_list.value))
+
+    def _variables(self, key: str) -> list[Any]:
+        return _parsed("VariableDef", self._collection(key).bytes_list.value, "variables")
 
 
-def _slices(spec: bytes) -> Any:
-    """The subscript for a spec such as "10 4 0,5:-": the whole shape, then each start and length."""
-    if not isinstance(spec, bytes):
-        raise GraphFerryError("the slices to restore must be a vector of strings")
-    extents = [extent.split(b",") for extent in spec.split()[-1].split(b":")] if spec else []
-    return (
-        *(slice(int(e[0]), int(e[0]) + int(e[1])) if e[1:] else slice(None) for e in extents),
-        ...,
-    )
+def _parsed(kind: str, items: Sequence[bytes], what: str) -> list[Any]:
+    try:
+        return [message(kind).FromString(item) for item in items]
+    except DecodeError:
+        raise GraphFerryError(f"its list of {what} is damaged") from None
 
 
 class SignedSource(CheckpointSource):
@@ -128,6 +179,41 @@ class SignedSource(CheckpointSource):
             and set(ends.outputs.values()) >= set(self.outputs().values())
         )
 
+    def resolve(self, request: Request) -> Ends[Edge]:
+        """A signature may feed a tensor that the graph also computes. That is then cut."""
+        ends = super().resolve(request)
+        if not (cuts := [edge for edge in self._computed_inputs() if edge not in ends.given]):
+            return ends
+        # Unless the request supplies what it is computed from.
+        cuts = [edge for edge in cuts if not self._is_computed_from(edge, ends)]
+        nodes = self.needed(ends.outputs.values(), {*ends.given, *cuts})
+        read = {*ends.outputs.values(), *(edge for node in nodes for edge in node.inputs)}
+        for edge, name in ends.declared.items():
+            is_fed = edge in cuts or self.body.nodes[edge.node].op in PLACEHOLDERS
+            if is_fed and edge in read and edge not in ends.given:
+                ends.inputs[edge] = name
+                ends.given[edge] = refined(name, self.declared_type(edge), None)
+        return ends
+
+    def _computed_inputs(self) -> list[Edge]:
+        edges = self.inputs().values()
+        return [e for e in edges if not self.body.nodes[e.node].op.startswith("Placeholder")]
+
+    def _is_computed_from(self, tensor: Edge, ends: Ends[Edge]) -> bool:
+        sources = (edge for node in self.needed([tensor], ends.given) for edge in node.inputs)
+        return any(edge in ends.given and edge not in ends.declared for edge in sources)
+
+    def declared_type(self, tensor: Edge) -> TensorType | None:
+        type = super().declared_type(tensor)
+        if type and self._signature is not None and tensor in self._computed_inputs():
+            for info in self._signature.inputs.values():
+                if info.name and self.body.tensor(info.name) == tensor:
+                    has_shape = info.HasField("tensor_shape")
+                    return TensorType(
+                        type.dtype, decode_shape(info.tensor_shape) if has_shape else None
+                    )
+        return type
+
     def is_required(self, tensor: Edge, ends: Ends[Edge]) -> bool:
         has_default = self.body.nodes[tensor.node].op == "PlaceholderWithDefault"
         return self._is_whole_signature(ends) and not has_default
@@ -143,7 +229,7 @@ class SignedSource(CheckpointSource):
             return self._edges(self._signature.outputs)
         if self.meta_graph.HasField("object_graph_def"):
             raise GraphFerryError(
-                "this SavedModel has no signature; save it again with "
+                "this SavedModel has no signature, and no function to call; save it again with "
                 "tf.saved_model.save(model, folder, signatures=...), or with model.export(folder)"
             )
         return super().outputs()
@@ -175,30 +261,24 @@ class SignedSource(CheckpointSource):
             raise unknown_name("tensor", name, [*keys, *(f"{node}:0" for node in self.body.nodes)])
         return self.body.tensor(name)
 
-    def setups(self, needed: Sequence[SourceNode]) -> list[Setup]:
-        assets = {
-            self.body.tensor(asset.tensor_info.name): f"assets/{asset.filename}"
-            for asset in self._assets()
-        }
-        steps = [self.body.edge(f"^{name.split(':')[0]}", name) for name in self._init_ops()]
-        return self._restoring(needed) + ([Setup(steps, assets)] if steps else [])
+    def _asset_paths(self) -> dict[Edge, str]:
+        packed = [item.value for item in self._collection("saved_model_assets").any_list.value]
+        assets = self.meta_graph.asset_file_def or _parsed("AssetFileDef", packed, "assets")
+        return {self.body.tensor(a.tensor_info.name): f"assets/{a.filename}" for a in assets}
 
-    def _assets(self) -> Sequence[Any]:
-        collections = self.meta_graph.collection_def
-        if self.meta_graph.asset_file_def or "saved_model_assets" not in collections:
-            return list(self.meta_graph.asset_file_def)
-        packed = collections["saved_model_assets"].any_list.value
-        try:
-            return [message("AssetFileDef").FromString(item.value) for item in packed]
-        except DecodeError:
-            raise GraphFerryError("its list of assets is damaged") from None
+    def _initializers(self, needed: Sequence[SourceNode]) -> list[Edge]:
+        """The model's own init op, if it names one in any of the three ways."""
+        if signature := self.meta_graph.signature_def.get(INIT_SIGNATURE):
+            return [self._step(info.name) for info in signature.outputs.values()]
+        listed = filter(None, map(self._listed_steps, _INIT_COLLECTIONS))
+        return next(listed, None) or super()._initializers(needed)
 
-    def _init_ops(self) -> list[str]:
-        signatures, collections = self.meta_graph.signature_def, self.meta_graph.collection_def
-        if _INIT_SIGNATURE in signatures:
-            return [info.name for info in signatures[_INIT_SIGNATURE].outputs.values()]
-        present = [key for key in _INIT_COLLECTIONS if key in collections]
-        return list(collections[present[0]].node_list.value) if present else []
+
+def _signature_keys(meta_graph: Any) -> list[str]:
+    """The default one, and then the others."""
+    keys = sorted(key for key in meta_graph.signature_def if not key.startswith("__saved_model"))
+    defaults = [key for key in _DEFAULT_SIGNATURES if key in keys]
+    return [*defaults, *(key for key in keys if key not in defaults)]
 
 
 class SavedModelSource(SourceModel):
@@ -212,7 +292,12 @@ class SavedModelSource(SourceModel):
         graphs = read_message(path, message("SavedModel"), self.payloads).meta_graphs
         if not graphs:
             raise GraphFerryError("it has no graph, so it is truncated, damaged or is not a model")
-        self._graphs = {frozenset(graph.meta_info_def.tags): graph for graph in graphs}
+        self._graphs: dict[frozenset[str], Any] = {}
+        for graph in graphs:
+            # Of several graphs with the same tags, TensorFlow loads the first.
+            self._graphs.setdefault(frozenset(graph.meta_info_def.tags), graph)
+            if graph.object_graph_def.nodes and not _signature_keys(graph):
+                add_signatures(graph)
         self._sources: dict[tuple[frozenset[str], str | None], SignedSource] = {}
 
     def files(self) -> list[Path]:
@@ -252,7 +337,7 @@ class SavedModelSource(SourceModel):
         if name is not None and name not in names:
             hint = suggestions(name, names) or f" It has {sorted(names) or 'none'}."
             raise GraphFerryError(f"the model has no signature named {name!r}.{hint}")
-        if name is None and len(names) > 1 and _DEFAULT_SIGNATURE not in names:
+        if name is None and len(names) > 1 and names[0] not in _DEFAULT_SIGNATURES:
             raise GraphFerryError(f"choose a signature with --signature: one of {names}")
         name = name or next(iter(names), None)
         if (tags, name) not in self._sources:
@@ -273,8 +358,4 @@ class SavedModelSource(SourceModel):
 
     @refusing_damage()
     def _signatures(self, request: Request) -> list[str]:
-        """The default one, and then the others."""
-        keys = (
-            k for k in self._graphs[self._tags(request)].signature_def if not k.startswith("__")
-        )
-        return sorted(keys, key=lambda key: (key != _DEFAULT_SIGNATURE, key))
+        return _signature_keys(self._graphs[self._tags(request)])

@@ -143,7 +143,7 @@ def test_damage_is_refused(copy, pattern, damage, message):
     for path in list(copy.glob(pattern)):
         damage(path)
     with pytest.raises(gf.GraphFerryError, match=message):
-        gf.load(copy, signature="index")
+        gf.load(copy, signature="index" if "assets" in pattern else None)
 
 
 @pytest.fixture(scope="module")
