@@ -59,6 +59,45 @@ def test_quantized_minilm(length):
     assert cosine(*results(MINILM, "onnx/model_quantized.onnx", tokens(length))) >= 0.99
 
 
+def with_fused_layers(path, target):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(path, "bert", opt_level=0).save_model_to_file(str(target))
+
+
+def with_four_bit_weights(path, target):
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    model = onnx.version_converter.convert_version(onnx.load(path), 21)  # the first with int4
+    quantizer = MatMulNBitsQuantizer(
+        model, block_size=32, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(target))
+
+
+@pytest.mark.parametrize(
+    ("tool", "operators"),
+    [
+        (with_fused_layers, {"Attention", "SkipLayerNormalization", "BiasGelu"}),
+        (with_four_bit_weights, {"MatMulNBits", "GatherBlockQuantized"}),
+    ],
+)
+def test_minilm_after_onnxruntimes_tools(tool, operators, tmp_path):
+    changed, plain = tmp_path / "changed.onnx", tmp_path / "plain.onnx"
+    tool(hf_hub_download(MINILM, "onnx/model.onnx"), changed)
+    assert operators <= {node.op_type for node in onnx.load(changed).graph.node}
+    model = gf.load(changed)
+    model.save(plain)
+    assert {node.domain for node in onnx.load(plain).graph.node} == {""}
+    assert plain.stat().st_size < 1.05 * changed.stat().st_size
+    theirs, portable = map(onnxruntime.InferenceSession, (changed, plain))
+    for feeds in map(tokens, (9, 128)):
+        expected = theirs.run(None, feeds)[0]
+        assert relative_error(*model.run(feeds).values(), expected) < 1e-4
+        assert relative_error(portable.run(None, feeds)[0], expected) < 1e-4
+
+
 @pytest.mark.parametrize("length", [11, 45])
 def test_piper_without_noise(length):
     feeds = {

@@ -20,8 +20,8 @@ onnx_op = MappingTable("ONNX")
 
 def import_all(package_name: str) -> None:
     package = importlib.import_module(package_name)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package_name}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package_name}."):
+        importlib.import_module(module.name)
 
 
 @cache

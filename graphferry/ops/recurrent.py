@@ -129,7 +129,7 @@ def gru_step(
     return GruStep(reset, update, candidate, update * h + (1 - update) * candidate)
 
 
-def _layer(
+def run_layer(
     step: Callable[..., Sequence[Value]],
     projected: Value,
     initial: Sequence[Value],
@@ -187,7 +187,7 @@ def rnn(
     def step(z: Value, h: Value) -> list[Value]:
         return [_activate(activation, z + h @ r, clip)]
 
-    return _layer(step, x @ w + bias, [h], lengths, reverse)
+    return run_layer(step, x @ w + bias, [h], lengths, reverse)
 
 
 @composite(
@@ -222,7 +222,7 @@ def gru(
     def step(z: Value, h: Value) -> list[Value]:
         return [gru_step(z, h, r_gates, r_candidate, reset_bias, activations, clip).output]
 
-    return _layer(step, x @ w + bias, [h], lengths, reverse)
+    return run_layer(step, x @ w + bias, [h], lengths, reverse)
 
 
 @composite(
@@ -258,4 +258,4 @@ def lstm(
         result = lstm_step(z + h @ r, cell, peepholes, activations=activations, **options)
         return [result.output, result.cell]
 
-    return _layer(step, x @ w + bias, [h, cell], lengths, reverse)
+    return run_layer(step, x @ w + bias, [h, cell], lengths, reverse)

@@ -19,7 +19,17 @@ from graphferry.importer.request import Request
 def extract(part: Part) -> Extract:
     model, fixed = _model(part)
     write = partial(write_model, model, payloads=part.source.payloads)
-    return Extract(part.program.outputs, fixed, lambda home: write(home / "model.onnx"))
+    # This operator gives each thread's share of the batch a scale of its own.
+    is_serial = any(
+        node.op == "com.microsoft.DynamicQuantizeLSTM"
+        for node in part.source.with_nested(part.source.nodes())
+    )
+    return Extract(
+        part.program.outputs,
+        fixed,
+        lambda home: write(home / "model.onnx"),
+        plan={"threads": 1} if is_serial else {},
+    )
 
 
 def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:

@@ -43,6 +43,7 @@ from graphferry.mappings.table import Overrides
 
 FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 """Before it, every initialiser had to be listed among the inputs, and none could be fed."""
+_PROCESSOR_LAYOUTS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 class OnnxSource(DataflowSource[SourceNode]):
@@ -129,6 +130,14 @@ class OnnxSource(DataflowSource[SourceNode]):
     def unmapped(self, nodes: Sequence[SourceNode], overrides: Overrides) -> list[SourceNode]:
         mapping = self._translator(overrides).mapping
         return [node for node, versions in self._reachable(nodes) if not mapping(node, versions)]
+
+    def remarks(self, unmapped: Sequence[SourceNode]) -> list[str]:
+        if not any(node.domain in _PROCESSOR_LAYOUTS for node in unmapped):
+            return []
+        return [
+            "onnxruntime laid this file out for one kind of processor. Use the unoptimised model, "
+            "or one optimised no further than ORT_ENABLE_EXTENDED."
+        ]
 
     def scope(self, overrides: Overrides, values: dict[str, Value | None]) -> Scope:
         return Scope(self._translator(overrides), self.body, self.versions, values)

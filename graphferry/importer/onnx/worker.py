@@ -18,6 +18,7 @@ def start_runtime(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
     onnxruntime.disable_telemetry_events()
     onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = plan.get("threads", 0)
     if not plan["optimise"]:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     path = str(folder / "model.onnx")

@@ -128,6 +128,6 @@ def _over_trailing_axes(normalize: Callable[..., Value]) -> Callable[..., Value]
     return mapping
 
 
-onnx_op("Softmax")(_over_trailing_axes(softmax))
+flattened_softmax = onnx_op("Softmax")(_over_trailing_axes(softmax))
 onnx_op("LogSoftmax")(_over_trailing_axes(log_softmax))
 onnx_op("Hardmax")(_over_trailing_axes(hardmax))

@@ -49,7 +49,7 @@ def _plain_attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -
     counts = [attrs.get(name) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
     is_packed = q.rank == k.rank == v.rank == 3 and all(counts)
     if is_packed:
-        q, k, v = map(_split_heads, (q, k, v), counts)
+        q, k, v = map(split_heads, (q, k, v), counts)
     elif any(counts) or not q.rank == k.rank == v.rank == 4:
         return None
     heads, shared = q.dims[1], k.dims[1]
@@ -57,12 +57,14 @@ def _plain_attention(q: Value, k: Value, v: Value, *mask: Value, **attrs: Any) -
         return None
     form: dict[str, Any] = {"scale": attrs.get("scale"), "causal": bool(attrs.get("is_causal"))}
     y = ops.attention(q, k, v, *mask, **form, groups=heads // shared, zero_masked_rows=True)
-    if is_packed:
-        batch, _, length, width = (ops.size_of(y, axis) for axis in range(4))
-        y = ops.reshape(ops.transpose(y, (0, 2, 1, 3)), [batch, length, heads * width])
-    return y
+    return merge_heads(y) if is_packed else y
 
 
-def _split_heads(x: Value, heads: Any) -> Value:
+def merge_heads(x: Value) -> Value:
+    batch, heads, length, width = (ops.size_of(x, axis) for axis in range(4))
+    return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), [batch, length, heads * width])
+
+
+def split_heads(x: Value, heads: Any) -> Value:
     batch, length, width = (ops.size_of(x, axis) for axis in range(3))
     return ops.transpose(ops.reshape(x, [batch, length, heads, width // heads]), (0, 2, 1, 3))

@@ -68,17 +68,18 @@ def _axes_from(axis: int, x: Value) -> tuple[int, ...]:
     return tuple(range(axis if axis < 0 else normalize_axis(axis, x.ndim) - x.ndim, 0))
 
 
-@onnx_op("LayerNormalization", op=ops.layer_norm)
+@onnx_op("LayerNormalization", op=ops.layer_norm, is_nonstandard=True)
 def layer_normalization(
     x: Value,
     scale: Value,
     offset: Value | None = None,
     *,
     site: Site,
-    axis: int,
-    epsilon: float,
-    stash_type: int,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
 ) -> list[Value]:
+    """onnxruntime also has it before opset 17, where no schema supplies the defaults."""
     axes, stashed = _axes_from(axis, x), _stashed(x, stash_type)
     offset = ops.zero(x.dtype) if offset is None else offset
     y = ops.cast(ops.layer_norm(stashed, scale, offset, axes, epsilon), x.dtype)
@@ -95,6 +96,24 @@ def rms_normalization(
 ) -> Value:
     wide = _stashed(x, stash_type) if x.dtype == scale.dtype else ops.cast(x, FLOAT64)
     return ops.cast(ops.rms_norm(wide, scale, _axes_from(axis, x), epsilon), scale.dtype)
+
+
+@onnx_op("SimplifiedLayerNormalization", is_nonstandard=True)
+def simplified_layer_normalization(
+    x: Value,
+    scale: Value,
+    *,
+    site: Site,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    """onnxruntime's forerunner of RMSNormalization, which it puts in the default domain."""
+    y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    if len(site.outputs) < 2:
+        return [y]
+    power = ops.reduce_mean(ops.square(ops.widened(x)), _axes_from(axis, x), keepdims=True)
+    return [y, ops.cast(ops.rsqrt(power + epsilon), decode_dtype(stash_type))]
 
 
 @onnx_op("GroupNormalization")

@@ -9,12 +9,15 @@ from typing import Any
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value, constant
-from graphferry.graph.dtypes import INT64
+from graphferry.graph.dtypes import INT64, DType
 from graphferry.mappings import onnx_op
 from graphferry.mappings.table import choice
 from graphferry.ops.indexing import END
 from graphferry.ops.recurrent import Activation, reorder_gates
 
+LSTM_GATES = (0, 2, 3, 1)
+"""Where our gates are among ONNX's, which come as input, output, forget, candidate."""
+LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # Our name for each activation, then the defaults of the alpha and the beta that it takes.
@@ -37,7 +40,7 @@ _DETAILS: dict[str, Any] = {
 
 
 @dataclass
-class _Layer:
+class Layer:
     """The attributes that all three operators have."""
 
     direction: str
@@ -148,7 +151,7 @@ def rnn(
     ) -> Any:
         return ops.rnn(x, w, r, b[0] + b[1], *rest, activation=activations[0], **options)
 
-    return _Layer(**attrs).run(one_direction, x, (w, r, biases), lengths, [h], [0], ["Tanh"])
+    return Layer(**attrs).run(one_direction, x, (w, r, biases), lengths, [h], [0], ["Tanh"])
 
 
 @onnx_op("GRU", since=3, op=ops.gru, **_DETAILS)
@@ -167,7 +170,13 @@ def gru(
         return ops.gru(*inputs, linear_before_reset=bool(linear_before_reset), **options)
 
     defaults = ["Sigmoid", "Tanh"]
-    return _Layer(**attrs).run(one_direction, x, (w, r, biases), lengths, [h], [0, 1, 2], defaults)
+    return Layer(**attrs).run(one_direction, x, (w, r, biases), lengths, [h], [0, 1, 2], defaults)
+
+
+def peephole_rows(peepholes: Value | None, direction: int, dtype: DType) -> Value:
+    if peepholes is None:
+        return ops.zero(dtype)
+    return ops.gather(ops.reshape(peepholes[direction], [3, -1]), [0, 2, 1])
 
 
 @onnx_op("LSTM", op=ops.lstm, **_DETAILS)
@@ -184,17 +193,12 @@ def lstm(
     input_forget: int,
     **attrs: Any,
 ) -> list[Value]:
-    """ONNX orders the gates as input, output, forget, candidate."""
-
     def one_direction(index: int, *inputs: Value, **options: Any) -> Any:
         x, w, r, b, h, cell, lengths = inputs
-        rows = ops.zero(x.dtype)
-        if peepholes is not None:
-            rows = ops.gather(ops.reshape(peepholes[index], [3, -1]), [0, 2, 1])
+        rows = peephole_rows(peepholes, index, x.dtype)
         coupled = bool(input_forget)
         return ops.lstm(x, w, r, b[0] + b[1], h, cell, rows, lengths, coupled=coupled, **options)
 
-    order, defaults = [0, 2, 3, 1], ["Sigmoid", "Tanh", "Tanh"]
-    return _Layer(**attrs).run(
-        one_direction, x, (w, r, biases), lengths, [h, cell], order, defaults
+    return Layer(**attrs).run(
+        one_direction, x, (w, r, biases), lengths, [h, cell], LSTM_GATES, LSTM_ACTIVATIONS
     )
