@@ -16,12 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphferry import ops
-from graphferry.errors import (
-    GraphFerryError,
-    InternalError,
-    counted,
-    printable,
-)
+from graphferry.errors import GraphFerryError, InternalError, counted, printable
 from graphferry.formats.advice import WaysRound, refusal, ways_round
 from graphferry.graph import (
     Graph,
@@ -128,6 +123,12 @@ def native(
     return outputs if isinstance(result, list) else outputs[0]
 
 
+def made_by(x: Value, *op_types: str) -> Node | None:
+    """The native node that produces `x`, if it has one of these types."""
+    maker = x.made_by(NATIVE)
+    return maker if maker and maker.attrs["spec"].op_type in op_types else None
+
+
 def _as_type(result: Any) -> Type:
     if isinstance(result, Value):
         return result.type
@@ -151,6 +152,11 @@ class RuleTable:
             return rule
 
         return register
+
+    def rows(self, rule: Callable[..., Any], op_types: Mapping[Op, str], **fixed: Any) -> None:
+        """Export each op by `rule(op_type, *inputs, **attrs, **fixed)`, for its own `op_type`."""
+        for op, op_type in op_types.items():
+            self(op)(partial(rule, op_type, **fixed))
 
     def export(self, op: Op, site: Site, inputs: Sequence[Value], attrs: Attrs) -> Any:
         """The result of `op`'s rule or, if it has none, of its decomposition."""

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from graphferry.exporter.targets import NATIVE, Inexpressible, MissingKernel, RuleTable, native
+from graphferry.exporter.targets import Inexpressible, MissingKernel, RuleTable, native
 from graphferry.formats.tensorflow.schema import cpu_kernels, signatures
 from graphferry.formats.tensorflow.tensors import decode_dtype, encode_dtype
-from graphferry.graph import Node, Op, TensorType, Type, Value
+from graphferry.graph import Op, TensorType, Type, Value
 from graphferry.graph.dtypes import DType, dtype_name, is_narrow_float
 from graphferry.graph.op import as_value
 
@@ -90,18 +90,11 @@ def _require_kernel(signature: Any, attrs: Mapping[str, Any]) -> None:
     raise MissingKernel(f"TensorFlow has no CPU kernel of {signature.name} for {names}")
 
 
-def made_by(x: Value, *op_types: str) -> Node | None:
-    """The TensorFlow node that produces `x`, if it has one of these types."""
-    maker = x.made_by(NATIVE)
-    return maker if maker and maker.attrs["spec"].op_type in op_types else None
-
-
 def limit_rank(rank: int | None, most: int) -> None:
     if (rank or 0) > most:
         raise Inexpressible(f"TensorFlow's kernel takes at most {most} axes")
 
 
 def renames(table: Mapping[Op, str]) -> None:
-    """Export each op, which has no attributes, as the TensorFlow op that does just the same."""
-    for op, op_type in table.items():
-        exports(op)(lambda *inputs, op_type=op_type: node(op_type, *inputs))
+    """Export each op as the TensorFlow op that does just the same, with the same attributes."""
+    exports.rows(node, table)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import numpy as np
 
 from graphferry import ops
@@ -20,8 +18,7 @@ _RENAMES = {
     ops.bitwise_not: "BitwiseNot",
 }
 
-for _op, _op_type in _RENAMES.items():
-    to_onnx(_op)(partial(node, _op_type))
+to_onnx.rows(node, _RENAMES)
 
 
 def _unsigned(dtype: DType) -> DType:

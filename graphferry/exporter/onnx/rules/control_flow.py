@@ -55,9 +55,7 @@ def optional_of(x: Value, *, site: Site) -> Value:
     return node("Optional", x, result=site.result)
 
 
-@to_onnx(ops.optional_has_value)
-def optional_has_value(x: Value) -> Value:
-    return node("OptionalHasElement", x)
+to_onnx.rows(node, {ops.optional_has_value: "OptionalHasElement"})
 
 
 @to_onnx(ops.optional_value)

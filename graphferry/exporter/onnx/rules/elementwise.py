@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
@@ -64,8 +62,7 @@ _RENAMES = {
     ops.erf: "Erf",
 }
 
-for _op, _op_type in _RENAMES.items():
-    to_onnx(_op)(partial(node, _op_type))
+to_onnx.rows(node, _RENAMES)
 
 
 def refuse_narrow_floats(x: Value) -> None:

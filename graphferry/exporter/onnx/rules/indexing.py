@@ -123,7 +123,7 @@ def _replaced(table: Value, rows: Value, updates: Value) -> Value:
 
 @to_onnx(ops.nonzero)
 def nonzero(x: Value) -> Value:
-    marks = x if x.dtype == BOOL else ops.not_equal(x, ops.zero(x.dtype))
+    marks = ops.is_nonzero(x)
     if x.rank:
         return ops.transpose(
             node("NonZero", marks, result=TensorType(INT64, (x.rank, None))), (1, 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ _LOWEST = np.finfo(np.float32).min
 _FLOATS = (FLOAT32, FLOAT16)
 _SLOPE = 2 * (2 / np.pi) ** 0.5
 
+to_onnx.rows(node, {ops.determinant: "Det", ops.relu: "Relu"})
+
 
 @to_onnx(ops.matmul)
 def matmul(a: Value, b: Value) -> Value:
@@ -35,11 +37,6 @@ def matmul(a: Value, b: Value) -> Value:
     if is_empty(a, b) and a.rank and b.rank:
         return ops.reduce_sum(ops.expand_dims(a, -1) * ops.expand_dims(b, -3), -2)
     return node("MatMul", a, b)
-
-
-@to_onnx(ops.determinant)
-def determinant(x: Value) -> Value:
-    return node("Det", x)
 
 
 @to_onnx(gemm)
@@ -68,27 +65,18 @@ def einsum(*operands: Value, equation: str) -> Value:
     return node("Einsum", *operands, equation=f"{left}->{output}")
 
 
-@to_onnx(ops.relu)
-def relu(x: Value) -> Value:
-    return node("Relu", x)
-
-
 @to_onnx(ops.relu6)
 def relu6(x: Value) -> Value:
     return node("Clip", x, ops.constant(0, x.dtype), ops.constant(6, x.dtype))
 
 
-@to_onnx(ops.leaky_relu)
-def leaky_relu(x: Value, alpha: float) -> Value:
+def _with_alpha(op_type: str, x: Value, alpha: float) -> Value:
     # Attributes are float32, which would cost a float64 its precision.
     only_if(x.dtype in _FLOATS)
-    return node("LeakyRelu", x, alpha=alpha)
+    return node(op_type, x, alpha=alpha)
 
 
-@to_onnx(ops.elu)
-def elu(x: Value, alpha: float) -> Value:
-    only_if(x.dtype in _FLOATS)
-    return node("Elu", x, alpha=alpha)
+to_onnx.rows(_with_alpha, {ops.leaky_relu: "LeakyRelu", ops.elu: "Elu"})
 
 
 @to_onnx(ops.selu)
@@ -154,32 +142,16 @@ def attention(q: Value, k: Value, v: Value, *mask: Value, site: Site, **attrs: A
         pairs = zip(sizes_of(m)[::-1], (keys[2], rows, heads, batch), strict=False)
         tests += [ops.equal(size, 1) | ops.equal(size, whole) for size, whole in pairs]
 
+    operator = partial(node, "Attention", q, k, v, scale=scale, result=site.result)
+
     def by_operator() -> list[Value]:
         if not mask:
-            return [
-                node(
-                    "Attention",
-                    q,
-                    k,
-                    v,
-                    scale=scale,
-                    is_causal=int(attrs["causal"]),
-                    result=site.result,
-                )
-            ]
+            return [operator(is_causal=int(attrs["causal"]))]
         bias = attention_bias(q, k, *mask, causal=attrs["causal"])
         assert bias is not None
         # The kernel would take the lowest float, which masks often hold, for minus infinity.
         finite = ops.select(ops.equal(bias, _LOWEST), np.nextafter(_LOWEST, 0), bias)
-        y = node(
-            "Attention",
-            q,
-            k,
-            v,
-            ops.broadcast_to(finite, [rows, keys[2]]),
-            scale=scale,
-            result=site.result,
-        )
+        y = operator(ops.broadcast_to(finite, [rows, keys[2]]))
         return [y if attrs["zero_masked_rows"] else ops.select(masked_rows(bias), np.nan, y)]
 
     open_tests = [test for test in tests if not (test.is_constant and test.known)]

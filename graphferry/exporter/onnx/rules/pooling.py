@@ -9,7 +9,7 @@ from graphferry import ops
 from graphferry.exporter.onnx.fusion import global_average
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer, window_attributes
-from graphferry.exporter.targets import NATIVE, Site, only_if
+from graphferry.exporter.targets import Site, made_by, only_if
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT16, FLOAT64, is_float, is_integer
 from graphferry.ops.decompositions.windows import is_empty, peaks_without_nan
@@ -35,9 +35,9 @@ def _follows_layer(x: Value) -> bool:
     """Whether it is the result of a convolution, or is dequantised, and so has no NaN to speak of."""
     while x.node is not None and x.node.op in (ops.transpose, ops.pad, ops.relu, ops.relu6):
         x = x.node.inputs[0]
-    if x.made_by(ops.dequantize):
-        return x.node is not None and is_integer(x.node.inputs[0].dtype)
-    return (made := x.made_by(NATIVE)) is not None and made.attrs["spec"].op_type == "Conv"
+    if dequantized := x.made_by(ops.dequantize):
+        return is_integer(dequantized.inputs[0].dtype)
+    return made_by(x, "Conv") is not None
 
 
 @to_onnx(ops.max_pool)
@@ -68,6 +68,4 @@ def avg_pool(
     return layer(site, "AveragePool", x, count_include_pad=count_include_pad or None, **attrs)
 
 
-@to_onnx(global_average)
-def global_average_pool(x: Value) -> Value:
-    return node("GlobalAveragePool", x)
+to_onnx.rows(node, {global_average: "GlobalAveragePool"})

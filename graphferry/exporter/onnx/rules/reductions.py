@@ -12,7 +12,7 @@ from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.rules.shapes import axes_input
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible
+from graphferry.exporter.targets import Inexpressible, made_by
 from graphferry.graph import Value
 from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float, is_integer
 from graphferry.graph.op import as_value
@@ -35,16 +35,10 @@ def _reduce(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value
     )
 
 
-def _made_by(x: Value) -> tuple[str, Value]:
-    """The operator that gave `x`, if it is known, and its first input."""
-    if x.node is None or "spec" not in x.node.attrs or not x.node.inputs:
-        return "", x
-    return x.node.attrs["spec"].op_type, x.node.inputs[0]
-
-
 def _holds_sizes(x: Value) -> bool:
-    op_type, source = _made_by(x)
-    return op_type == "Shape" or (op_type in ("Slice", "Gather", "Cast") and _holds_sizes(source))
+    while step := made_by(x, "Slice", "Gather", "Cast"):
+        x = step.inputs[0]
+    return made_by(x, "Shape") is not None
 
 
 @to_onnx(ops.reduce_sum)
@@ -52,8 +46,8 @@ def reduce_sum(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
     total = partial(_reduce, "ReduceSum", axes=axes, keepdims=keepdims)
     if not is_integer(x.dtype):
         return total(x)
-    rest, (op_type, source) = ops.cast(x, INT64), _made_by(x)
-    width = (source if op_type == "Cast" and not is_float(source.dtype) else x).dtype.itemsize
+    rest, cast = ops.cast(x, INT64), made_by(x, "Cast")
+    width = (cast.inputs[0] if cast and not is_float(cast.inputs[0].dtype) else x).dtype.itemsize
     sums = []
     for _ in range(min(width, x.dtype.itemsize) // 4):
         higher = rest / _LIMB
@@ -104,23 +98,8 @@ def _extreme(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Valu
     return ops.cast(ops.clip(y, limits.min, limits.max), x.dtype)
 
 
-to_onnx(ops.reduce_max)(partial(_extreme, "ReduceMax"))
-to_onnx(ops.reduce_min)(partial(_extreme, "ReduceMin"))
-
-
-@to_onnx(ops.reduce_any)
-def reduce_any(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    return ops.cast(_reduce("ReduceMax", ops.cast(x, np.uint8), axes, keepdims), BOOL)
-
-
-@to_onnx(ops.reduce_all)
-def reduce_all(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    return ops.cast(_reduce("ReduceMin", ops.cast(x, np.uint8), axes, keepdims), BOOL)
-
-
-@to_onnx(ops.reduce_logsumexp)
-def reduce_logsumexp(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    return _reduce("ReduceLogSumExp", x, axes, keepdims)
+def _logical(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value:
+    return ops.cast(_reduce(op_type, ops.cast(x, np.uint8), axes, keepdims), BOOL)
 
 
 @to_onnx(ops.reduce_mean)
@@ -142,15 +121,6 @@ def _position(op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
     return ops.select(ops.reduce_any(is_nan, axis, keepdims), first_nan, found)
 
 
-to_onnx(ops.argmax)(partial(_position, "ArgMax"))
-to_onnx(ops.argmin)(partial(_position, "ArgMin"))
-
-
-@to_onnx(ops.softmax)
-def softmax(x: Value, axis: int) -> Value:
-    return node("Softmax", x, axis=axis)
-
-
 @to_onnx(ops.log_softmax)
 def log_softmax(x: Value, axis: int) -> Value:
     refuse_narrow_floats(x)
@@ -167,9 +137,6 @@ def _running(op_type: str, x: Value, axis: int | Value, exclusive: bool, reverse
     )
 
 
-to_onnx(ops.cumsum)(partial(_running, "CumSum"))
-
-
 @to_onnx(ops.cumprod)
 def cumprod(x: Value, **attrs: Any) -> Value:
     # Floats must be multiplied in order: another grouping may overflow where this one does not.
@@ -180,4 +147,10 @@ def cumprod(x: Value, **attrs: Any) -> Value:
     )
 
 
+to_onnx.rows(node, {ops.softmax: "Softmax"})
+to_onnx.rows(_reduce, {ops.reduce_logsumexp: "ReduceLogSumExp"})
+to_onnx.rows(_extreme, {ops.reduce_max: "ReduceMax", ops.reduce_min: "ReduceMin"})
+to_onnx.rows(_logical, {ops.reduce_any: "ReduceMax", ops.reduce_all: "ReduceMin"})
+to_onnx.rows(_position, {ops.argmax: "ArgMax", ops.argmin: "ArgMin"})
+to_onnx.rows(_running, {ops.cumsum: "CumSum"})
 add_late_binding(to_onnx, {})

@@ -13,6 +13,8 @@ from graphferry.graph.dtypes import INT64, DType, zeros
 
 _HOLE_SHAPE = (0, 2**31 - 1)
 
+to_onnx.rows(node, {ops.sequence_length: "SequenceLength"})
+
 
 def _index(index: Value) -> Value:
     return ops.cast(ops.scalar(index), INT64)
@@ -71,11 +73,6 @@ def holes_as_zeros(items: Value) -> Value:
 @to_onnx(ops.sequence_empty)
 def empty(*, dtype: DType, shape: Shape, site: Site) -> Value:
     return node("SequenceEmpty", dtype=dtype, result=site.result)
-
-
-@to_onnx(ops.sequence_length)
-def length(items: Value) -> Value:
-    return node("SequenceLength", items)
 
 
 @to_onnx(ops.sequence_resize)

@@ -28,9 +28,7 @@ def axes_input(axes: Axes | Value, rank: int | None) -> Value | None:
     return int64_vector(sorted(set(listed(axes))) if rank is None else normalize_axes(axes, rank))
 
 
-@to_onnx(ops.shape_of)
-def shape_of(x: Value) -> Value:
-    return node("Shape", x)
+to_onnx.rows(node, {ops.shape_of: "Shape", ops.concat: "Concat"})
 
 
 @to_onnx(ops.ensure_shape, ops.stop_gradient)
@@ -79,11 +77,6 @@ def squeeze(x: Value, axes: Axes | Value) -> Value:
 @to_onnx(ops.broadcast_to)
 def broadcast_to(x: Value, shape: Value) -> Value:
     return node("Expand", x, int64_vector(shape))
-
-
-@to_onnx(ops.concat)
-def concat(*parts: Value, axis: int) -> Value:
-    return node("Concat", *parts, axis=axis)
 
 
 @to_onnx(ops.tile)

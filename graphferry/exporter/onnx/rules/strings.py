@@ -8,10 +8,7 @@ from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import Value
 from graphferry.graph.dtypes import STRING, is_integer
 
-
-@to_onnx(ops.regex_full_match)
-def regex_full_match(x: Value, pattern: str) -> Value:
-    return node("RegexFullMatch", x, pattern=pattern)
+to_onnx.rows(node, {ops.regex_full_match: "RegexFullMatch"})
 
 
 @to_onnx(ops.as_string)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
-from graphferry.exporter.targets import Inexpressible, only_if
-from graphferry.exporter.tensorflow.nodes import exports, is_storage_only, made_by, node, renames
+from graphferry.exporter.targets import Inexpressible, made_by, only_if
+from graphferry.exporter.tensorflow.nodes import exports, is_storage_only, node, renames
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import (
     BOOL,
@@ -87,7 +87,7 @@ def broadcasting(op_type: str, *inputs: Value, dtype: DType | None = None) -> Va
     )
 
 
-for _op, _op_type in {
+_BROADCASTING = {
     ops.subtract: "Sub",
     ops.multiply: "Mul",
     ops.floor_div: "FloorDiv",
@@ -105,10 +105,8 @@ for _op, _op_type in {
     ops.zeta: "Zeta",
     ops.igamma: "Igamma",
     ops.igammac: "Igammac",
-}.items():
-    exports(_op)(partial(broadcasting, _op_type))
-
-for _op, _op_type in {
+}
+_COMPARISONS = {
     ops.equal: "Equal",
     ops.not_equal: "NotEqual",
     ops.boolean_xor: "NotEqual",
@@ -116,8 +114,9 @@ for _op, _op_type in {
     ops.less_equal: "LessEqual",
     ops.greater: "Greater",
     ops.greater_equal: "GreaterEqual",
-}.items():
-    exports(_op)(partial(broadcasting, _op_type, dtype=BOOL))
+}
+exports.rows(broadcasting, _BROADCASTING)
+exports.rows(broadcasting, _COMPARISONS, dtype=BOOL)
 
 
 @exports(barrier)

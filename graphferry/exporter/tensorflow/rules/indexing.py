@@ -10,7 +10,7 @@ from graphferry import ops
 from graphferry.exporter.tensorflow.nodes import exports, limit_rank, node
 from graphferry.exporter.tensorflow.rules.shapes import scalar32, vector
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float
+from graphferry.graph.dtypes import INT32, INT64, is_float
 from graphferry.ops.rules import normalize_axis
 
 _MOST_COORDINATES = 7
@@ -19,7 +19,7 @@ _SCATTERS = {"update": "Update", "add": "Add", "min": "Min", "max": "Max"}
 
 @exports(ops.nonzero)
 def nonzero(x: Value) -> Value:
-    mask = x if x.dtype == BOOL else ops.not_equal(x, ops.zero(x.dtype))
+    mask = ops.is_nonzero(x)
     if x.rank:
         return node("Where", mask)
     # The kernel takes no scalars.

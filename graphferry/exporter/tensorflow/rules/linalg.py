@@ -21,8 +21,10 @@ renames(
         ops.determinant: "MatrixDeterminant",
         ops.log_determinant: "LogMatrixDeterminant",
         ops.matrix_inverse: "MatrixInverse",
+        ops.triangular_solve: "MatrixTriangularSolve",
     }
 )
+exports.rows(node, {ops.lu: "Lu"}, output_idx_type=INT64)
 
 
 @exports(ops.matmul)
@@ -63,16 +65,6 @@ def solve(a: Value, b: Value) -> Value:
         batch = common_shape([ops.shape_of(x)[:-2] for x in (a, b)])
         a, b = (ops.broadcast_to(x, ops.concat(batch, ops.shape_of(x)[-2:])) for x in (a, b))
     return node("MatrixSolve", a, b)
-
-
-@exports(ops.triangular_solve)
-def triangular_solve(a: Value, b: Value, lower: bool) -> Value:
-    return node("MatrixTriangularSolve", a, b, lower=lower)
-
-
-@exports(ops.lu)
-def lu(x: Value) -> Any:
-    return node("Lu", x, output_idx_type=INT64)
 
 
 @exports(ops.qr)

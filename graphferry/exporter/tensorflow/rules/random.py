@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from graphferry import ops
@@ -26,9 +25,10 @@ def _draw(op_type: str, shape: Value, dtype: DType, seed: Seed) -> Value:
     return node(op_type, vector(shape), dtype=dtype, **_seeds(seed))
 
 
-exports(ops.random_uniform)(partial(_draw, "RandomUniform"))
-exports(ops.random_normal)(partial(_draw, "RandomStandardNormal"))
-exports(ops.truncated_normal)(partial(_draw, "TruncatedNormal"))
+exports.rows(
+    _draw, {ops.random_uniform: "RandomUniform", ops.random_normal: "RandomStandardNormal"}
+)
+exports.rows(_draw, {ops.truncated_normal: "TruncatedNormal"})
 
 
 @exports(ops.random_gamma)

@@ -43,10 +43,8 @@ def _accumulate(op_type: str, x: Value, axis: Any, exclusive: bool, reverse: boo
     return node(op_type, x, scalar32(axis), exclusive=exclusive, reverse=reverse, result=x)
 
 
-for _op, _op_type in _REDUCTIONS.items():
-    exports(_op)(partial(_reduce, _op_type))
-exports(ops.cumsum)(partial(_accumulate, "Cumsum"))
-exports(ops.cumprod)(partial(_accumulate, "Cumprod"))
+exports.rows(_reduce, _REDUCTIONS)
+exports.rows(_accumulate, {ops.cumsum: "Cumsum", ops.cumprod: "Cumprod"})
 
 
 @exports(ops.cumlogsumexp)

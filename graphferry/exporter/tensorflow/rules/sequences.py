@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from graphferry import ops
-from graphferry.exporter.targets import NATIVE, Site
+from graphferry.exporter.targets import Site, made_by
 from graphferry.exporter.tensorflow.nodes import exports, node, stored_as
 from graphferry.exporter.tensorflow.rules.shapes import scalar32, vector
 from graphferry.graph import Shape, TensorType, Value, constant
 from graphferry.graph.dtypes import INT32, INT64, DType
 
 _OPEN = constant(-1, INT32)
+
+exports.rows(node, {ops.optional_has_value: "OptionalHasValue"})
 
 
 @exports(ops.check)
@@ -45,11 +47,8 @@ def unstack(x: Value, *, site: Site) -> Value:
 
 
 def _is_length_of(items: Value, index: Value) -> bool:
-    cast = index.made_by(NATIVE)
-    maker = cast and cast.attrs["spec"].op_type == "Cast" and cast.inputs[0].made_by(NATIVE)
-    return bool(
-        maker and maker.attrs["spec"].op_type == "TensorListLength" and maker.inputs[0] is items
-    )
+    maker = (cast := made_by(index, "Cast")) and made_by(cast.inputs[0], "TensorListLength")
+    return maker is not None and maker.inputs[0] is items
 
 
 def _moved(source: Value, target: Value, start: Value, count: Value, offset: int) -> Value:
@@ -134,11 +133,6 @@ def optional_empty(dtype: DType, shape: Shape, sequence: bool, *, site: Site) ->
 @exports(ops.optional_of)
 def optional_of(x: Value, *, site: Site) -> Value:
     return node("OptionalFromValue", [x], result=site.result)
-
-
-@exports(ops.optional_has_value)
-def optional_has_value(x: Value) -> Value:
-    return node("OptionalHasValue", x)
 
 
 @exports(ops.optional_value)

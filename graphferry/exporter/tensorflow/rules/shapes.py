@@ -9,7 +9,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.tensorflow.nodes import exports, limit_rank, node
 from graphferry.exporter.tensorflow.rules.elementwise import MOST_BROADCAST_AXES, common_shape
-from graphferry.graph import Shape, TensorType, Value
+from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import INT32, INT64, is_integer
 from graphferry.graph.op import as_value
 from graphferry.graph.types import broadcast_shapes
@@ -35,9 +35,8 @@ def positions(mask: Value) -> Value:
     return ops.flatten(ops.nonzero(mask))
 
 
-@exports(ops.shape_of)
-def shape_of(x: Value) -> Value:
-    return node("Shape", x, out_type=INT64)
+exports.rows(node, {ops.shape_of: "Shape"}, out_type=INT64)
+exports.rows(node, {ops.ensure_shape: "EnsureShape"})
 
 
 @exports(ops.reshape)
@@ -98,11 +97,6 @@ def tile(x: Value, repeats: Value) -> Value:
     if x.dtype == np.uint16:
         return ops.cast(ops.tile(ops.cast(x, INT32), repeats), x.dtype)
     return node("Tile", x, vector(repeats))
-
-
-@exports(ops.ensure_shape)
-def ensure_shape(x: Value, shape: Shape) -> Value:
-    return node("EnsureShape", x, shape=shape)
 
 
 @exports(ops.arange)

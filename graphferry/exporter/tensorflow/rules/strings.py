@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from functools import partial
 from typing import Any
 
 from graphferry import ops
@@ -18,7 +17,7 @@ from graphferry.ops.rules import listed
 _UNITS = {False: "BYTE", True: "UTF8_CHAR"}
 _FORMAT = re.compile(r"%([-+ 0#]?)(\d*)(?:\.(\d+))?([defgs])")
 
-renames({ops.string_strip: "StringStrip"})
+renames({ops.string_strip: "StringStrip", ops.regex_full_match: "StaticRegexFullMatch"})
 
 
 @exports(ops.string_length)
@@ -33,18 +32,12 @@ def _recase(op_type: str, x: Value, utf8: bool) -> Value:
     return node(op_type, x, encoding="utf-8" if utf8 else "")
 
 
-exports(ops.string_lower)(partial(_recase, "StringLower"))
-exports(ops.string_upper)(partial(_recase, "StringUpper"))
+exports.rows(_recase, {ops.string_lower: "StringLower", ops.string_upper: "StringUpper"})
 
 
 @exports(ops.string_hash_bucket)
 def hash_bucket(x: Value, buckets: int) -> Value:
     return node("StringToHashBucketFast", x, num_buckets=buckets)
-
-
-@exports(ops.regex_full_match)
-def full_match(x: Value, pattern: str) -> Value:
-    return node("StaticRegexFullMatch", x, pattern=pattern)
 
 
 @exports(ops.regex_replace)

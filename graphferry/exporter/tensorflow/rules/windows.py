@@ -9,8 +9,8 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
-from graphferry.exporter.targets import only_if
-from graphferry.exporter.tensorflow.nodes import exports, made_by, node
+from graphferry.exporter.targets import made_by, only_if
+from graphferry.exporter.tensorflow.nodes import exports, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
 from graphferry.graph import TensorType, Value, composite
 from graphferry.graph.dtypes import FLOAT32, INT32, is_float, lowest
