@@ -137,9 +137,8 @@ def _solve(step: Step) -> Rows:
 @_rule(RULES, ops.searchsorted)
 def _searchsorted(step: Step) -> Rows:
     table, values = step.inputs
-    if table.fact is None and table.data.ndim == 1:
-        return _first_rows(replace(step, inputs=[values]))
-    if table.fact != values.fact or _has_rows_on(table, -1):
+    is_shared = table.fact is None and table.data.ndim == 1
+    if not is_shared and (table.fact != values.fact or _has_rows_on(table, -1)):
         raise Unproven(COMBINES)
     return _first_rows(replace(step, inputs=[values]))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError, InternalError
+from graphferry.errors import suppress_refusal
 from graphferry.exporter.targets import Inexpressible, RuleTable, Site
 from graphferry.graph import OPS, Op, Value, current_builder
 from graphferry.ops.late_binding import Pairs
@@ -51,14 +51,10 @@ def _branch_on_axis(
 
     def fits(choice: int) -> bool:
         """The sizes that are known may rule an axis out, as they do for a concatenation."""
-        try:
-            with current_builder().child():
-                along(choice)
-        except InternalError:
-            raise
-        except GraphFerryError:
-            return False
-        return True
+        with suppress_refusal(), current_builder().child():
+            along(choice)
+            return True
+        return False
 
     def branches(first: int, *rest: int) -> Sequence[Value]:
         if not rest:

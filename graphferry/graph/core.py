@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -248,6 +248,14 @@ class Graph:
             yield node
             for graph in node.subgraphs:
                 yield from graph.walk()
+
+    def readers(self) -> defaultdict[Value, list[Node]]:
+        """The nodes that read each value, in subgraphs too. One that reads it twice is there twice."""
+        readers = defaultdict(list)
+        for node in self.walk():
+            for value in node.inputs:
+                readers[value].append(node)
+        return readers
 
     def reader_counts(self) -> Counter[Value]:
         """How often each value is read by a node or returned, in subgraphs too."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from graphferry import ops
 from graphferry.errors import GraphFerryError, at_node
 from graphferry.graph import Graph, Node, NoGradient, Value
-from graphferry.graph.dtypes import is_complex, is_float
+from graphferry.graph.dtypes import is_inexact
 from graphferry.graph.regions import flows
 from graphferry.graph.types import tensor_type
 
@@ -21,8 +21,8 @@ def active_values(graph: Graph, of: Value, wrt: Iterable[Value]) -> set[Value]:
 
 
 def is_continuous(value: Value) -> bool:
-    dtype = tensor_type(value.type).dtype
-    return is_float(dtype) or is_complex(dtype)
+    """Whether it holds floats or complex numbers, in a tensor or a sequence."""
+    return is_inexact(tensor_type(value.type).dtype)
 
 
 def refusal(node: Node, absent: NoGradient) -> GraphFerryError:

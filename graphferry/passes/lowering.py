@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
-from graphferry.graph import Graph, Node, Op, TensorType, Type, Value, constant, rewrite
+from graphferry.graph import Graph, Node, Op, TensorType, Value, constant, rewrite
 from graphferry.graph.dtypes import zeros
 from graphferry.graph.text import logged
 from graphferry.passes.affine import fold_affine
@@ -16,12 +16,7 @@ from graphferry.passes.transposes import sink_transposes
 
 @logged
 def lower(
-    graph: Graph,
-    keep: Collection[Op] = (),
-    input_types: Sequence[Type] | None = None,
-    *,
-    has_kernels: bool = True,
-    decompresses: bool = True,
+    graph: Graph, keep: Collection[Op] = (), *, has_kernels: bool = True, decompresses: bool = True
 ) -> Graph:
     """`graph` in the ops that a back end has, with its weights folded.
 
@@ -35,7 +30,6 @@ def lower(
         decomposes=lambda op: not has_kernels and op not in keep,
         folds_weights=True,
         decompresses=decompresses,
-        input_types=input_types,
     )
 
 

@@ -53,11 +53,11 @@ class Pattern:
 
     def where(self, test: Callable[[Value], object]) -> Pattern:
         """This pattern, for a value that passes `test`."""
-        return _Where(self, test)
+        return _Filtered(self, lambda x, found: test(x))
 
     def given(self, test: Callable[[Match], object]) -> Pattern:
         """This pattern, if what has been found once it fits passes `test`."""
-        return _Given(self, test)
+        return _Filtered(self, lambda x, found: test(found))
 
     def __or__(self, other: Operand) -> Pattern:
         return Either(self, other)
@@ -177,20 +177,12 @@ class Sole(Pattern):
         return self.pattern.match(x, found) if found[_READERS][x] == 1 else iter(())
 
 
-class _Where(Pattern):
-    def __init__(self, pattern: Pattern, test: Callable[[Value], object]) -> None:
+class _Filtered(Pattern):
+    def __init__(self, pattern: Pattern, test: Callable[[Value, Match], object]) -> None:
         self.pattern, self.test, self.roots = pattern, test, pattern.roots
 
     def match(self, x: Value, found: Match) -> Iterator[Match]:
-        return (more for more in self.pattern.match(x, found) if self.test(x))
-
-
-class _Given(Pattern):
-    def __init__(self, pattern: Pattern, test: Callable[[Match], object]) -> None:
-        self.pattern, self.test, self.roots = pattern, test, pattern.roots
-
-    def match(self, x: Value, found: Match) -> Iterator[Match]:
-        return filter(self.test, self.pattern.match(x, found))
+        return (more for more in self.pattern.match(x, found) if self.test(x, more))
 
 
 def constant(name: str) -> Pattern:

@@ -15,9 +15,9 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, Value
-from graphferry.graph.dtypes import Array, is_complex, is_float
+from graphferry.graph.dtypes import Array, is_complex
 from graphferry.graph.rewrite import decomposed
-from graphferry.graph.types import tensor_type
+from graphferry.passes.activity import is_continuous
 
 ARITHMETIC = (ops.add, ops.subtract, ops.multiply, ops.divide)
 PRODUCTS = (ops.conv, ops.conv_transpose, ops.matmul)
@@ -60,7 +60,7 @@ class Rounding:
         """Note what each value is computed from, and where the search starts."""
         harmless = _harmless_tests(graph)
         for node in graph.nodes:
-            inputs = [x for x in node.inputs if _is_inexact(x) and not x.is_constant]
+            inputs = [x for x in node.inputs if is_continuous(x) and not x.is_constant]
             if node.subgraphs:
                 self._link_control_flow(node, inputs)
             elif not inputs or node.op in _IGNORING_LAST_BITS or node in harmless:
@@ -88,7 +88,7 @@ class Rounding:
     def _link_control_flow(self, node: Node, inputs: list[Value]) -> None:
         """Any value that enters the node or a subgraph may come out as any other."""
         self._sources[node] += inputs
-        for y in filter(_is_inexact, node.outputs):
+        for y in filter(is_continuous, node.outputs):
             self._sources[y].append(node)
         for graph in node.subgraphs:
             self._link(graph)
@@ -158,13 +158,8 @@ def _sums_exactly(weights: Array) -> bool:
     return True
 
 
-def _is_inexact(x: Value) -> bool:
-    dtype = tensor_type(x.type).dtype
-    return is_float(dtype) or is_complex(dtype)
-
-
 def _is_discontinuous(node: Node) -> bool:
-    if node.op.discontinuous or not all(map(_is_inexact, node.outputs)):
+    if node.op.discontinuous or not all(map(is_continuous, node.outputs)):
         return True
     return node.op is ops.cast and node.outputs[0].dtype.itemsize == 1
 
@@ -175,11 +170,9 @@ def _harmless_tests(graph: Graph) -> set[Node]:
     One kind only chooses between branches that meet at the threshold, as in PReLU. The other only
     masks a tensor by the result of a trained layer, which has no agreed last bit.
     """
-    readers: dict[Value, list[Node]] = defaultdict(list)
+    readers = graph.readers()
     trained: set[Value] = set()
     for node in graph.nodes:
-        for x in node.inputs:
-            readers[x].append(node)
         carries = node.op in ARITHMETIC or node.op.moves
         if (carries and not trained.isdisjoint(node.inputs)) or is_trained_layer(node):
             trained.update(node.outputs)
@@ -190,7 +183,9 @@ def _harmless_tests(graph: Graph) -> set[Node]:
     def masks(node: Node) -> bool:
         return only_feeds(node, _is_mask) if node.op is ops.boolean_and else _is_mask(node)
 
-    tests = (node for node in graph.nodes if node.op in _ORDERINGS and _is_inexact(node.inputs[0]))
+    tests = (
+        node for node in graph.nodes if node.op in _ORDERINGS and is_continuous(node.inputs[0])
+    )
     return {
         test
         for test in tests

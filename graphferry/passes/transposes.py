@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError, InternalError
+from graphferry.errors import suppress_refusal
 from graphferry.graph import (
     Graph,
     Node,
@@ -119,19 +119,14 @@ def _is_elementwise(node: Node) -> bool:
     """An op that does not say so counts if its decomposition holds only elementwise ops and scalars."""
     if node.op.elementwise or not node.op.is_judged_by_parts:
         return node.op.elementwise
-    with current_builder().child() as scratch:
+    with suppress_refusal(), current_builder().child() as scratch:
         scratch.expands = lambda op: True
         # With sizes and ranks hidden, any use of them leaves a node or raises.
         args = [scratch.input(TensorType(x.dtype)) for x in node.inputs]
-        try:
-            body = scratch.finish([node.op.expand(args, node.attrs)])
-        except InternalError:
-            raise
-        except GraphFerryError:
-            return False
-    return all(x.shape == () for x in body.constants()) and all(
-        inner.op.elementwise for inner in body.nodes
-    )
+        body = scratch.finish([node.op.expand(args, node.attrs)])
+        has_only_scalars = all(x.shape == () for x in body.constants())
+        return has_only_scalars and all(inner.op.elementwise for inner in body.nodes)
+    return False
 
 
 def _past_first_input(node: Node, inputs: Sequence[Value], perm: Perm) -> Value | None:

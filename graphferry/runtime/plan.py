@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, MutableMappi
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -254,7 +255,7 @@ class Planner:
         targets = [self.result(value) for value in node.outputs]
         types = [value.type for value in node.outputs]
         # A kernel may return what it was given, and a cell outlives the buffers that it came from.
-        read: Callable[[Place], Any] = _current
+        read: Callable[[Place], Any] = attrgetter("data")
         buffers = [place.data for place in sources if place.block]
         if not all(isinstance(type, TensorType) for type in types):
             read, buffers = Place.lasting, []
@@ -269,10 +270,6 @@ class Planner:
                 target.store(result.copy() if is_view else result)
 
         self.step(run)
-
-
-def _current(place: Place, /) -> Any:
-    return place.data
 
 
 class Plan:

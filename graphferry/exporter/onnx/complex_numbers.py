@@ -129,9 +129,7 @@ def _transformed(pairs: Value) -> Value:
     return ops.cond(has_work, run, lambda: [pairs])[0]
 
 
-_LINEAR = (
-    *(ops.add, ops.subtract, ops.neg, ops.select, ops.reduce_sum, ops.reduce_mean, ops.cumsum),
-)
+_LINEAR = (ops.add, ops.subtract, ops.neg, ops.select, ops.reduce_sum, ops.reduce_mean, ops.cumsum)
 """Like the ops that only move elements, these treat each part alone."""
 _FORMS: dict[Op, Callable[..., Any]] = {
     ops.cast: _cast,

@@ -14,7 +14,7 @@ WITHOUT_HOLES: dict[Op, Op] = {
     op: replace(op, is_registered=False, simplify=None)
     for op in (ops.sequence_get, ops.sequence_stack, ops.sequence_concat)
 }
-"""For each op that reads a sequence, a twin for sequences whose places have all been written."""
+"""For each op that reads a sequence, a copy for sequences whose places have all been written."""
 
 
 def simplify_lists(graph: Graph) -> Graph:

@@ -25,15 +25,12 @@ class Feature(NamedTuple):
 
 def features_of(parser: Node, graph: Graph) -> Iterator[Feature]:
     """The features of a `parse_example` node. The checks on its counts tell their sizes."""
-    readers: dict[Value, list[Node]] = {}
-    for node in graph.nodes:
-        for value in node.inputs[:1]:
-            readers.setdefault(value, []).append(node)
+    readers = graph.readers()
 
     def operand(value: Value, *path: Op) -> Array | None:
         """The constant that the last op of `path` takes, if those ops are applied in turn."""
-        for node in readers.get(value, ()):
-            if node.op is path[0]:
+        for node in readers[value]:
+            if node.op is path[0] and node.inputs[0] is value:
                 found = operand(node.outputs[0], *path[1:]) if path[1:] else node.inputs[1].known
                 if found is not None:
                     return found

@@ -11,7 +11,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphferry.graph import Graph, TensorType
-from graphferry.graph.dtypes import BOOL, STRING, Array, DType, is_complex, is_float, is_integer
+from graphferry.graph.dtypes import (
+    BOOL,
+    STRING,
+    Array,
+    DType,
+    is_complex,
+    is_inexact,
+    is_integer,
+)
 from graphferry.parity.inputs.domains import Domain
 from graphferry.parity.inputs.records import with_features
 
@@ -55,7 +63,7 @@ def follows(style: Style, dtype: DType, shape: Sequence[int], domain: Domain) ->
         # A scalar or vector of integers is often a size, even where no node has shown it.
         return style in (Style.PIXELS, Style.LARGE) and len(shape) > 1 and domain == Domain()
     is_bounded = domain.high < math.inf or "whole" in domain.traits
-    return (is_float(dtype) or is_complex(dtype)) and not is_bounded
+    return is_inexact(dtype) and not is_bounded
 
 
 def vocabulary_of(graph: Graph) -> list[bytes]:

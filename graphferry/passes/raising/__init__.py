@@ -9,27 +9,20 @@ applies `arithmetic.arithmetic_rules`, for the forms that it has.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from graphferry import ops
 from graphferry.graph import Graph, Op
 from graphferry.graph.text import logged
-from graphferry.passes.raising import loops, recurrent
-from graphferry.passes.raising.batch_norms import raise_batch_norms
-from graphferry.passes.raising.quantization import raise_quantization
-
-Stage = Callable[[Graph, Collection[Op]], Graph]
-"""Given the ops that a back end has. It returns the graph itself if there is nothing to raise."""
-
-_STAGES: tuple[Stage, ...] = (raise_batch_norms, raise_quantization)
+from graphferry.passes.raising import batch_norms, loops, quantization, recurrent
 
 
 @logged
 def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
     """`graph`, with ops of `keep` for what lowering would hide. Its weights are not yet folded."""
-    for stage in _STAGES:
-        graph = stage(graph, keep)
-    return graph
+    # Even a back end without `layer_norm` gains, since its decomposition has no transposes.
+    graph = batch_norms.RULES.apply(graph)
+    return quantization.RULES.apply(graph) if ops.dequantize in keep else graph
 
 
 @logged

@@ -5,18 +5,11 @@ It reshapes its input to `[1, rows, features, 1]`, channels first, so that each 
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from graphferry import ops
-from graphferry.graph import Graph, Op, Value
+from graphferry.graph import Value
 from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules
 
-_RULES = Rules()
-
-
-def raise_batch_norms(graph: Graph, keep: Collection[Op]) -> Graph:
-    """Even a back end without `layer_norm` gains, since its decomposition has no transposes."""
-    return _RULES.apply(graph)
+RULES = Rules()
 
 
 def _filled(number: int) -> Pattern:
@@ -34,7 +27,7 @@ _ROWS = Named("rows", Call(ops.transpose, _SINGLE, perm=(0, 2, 3, 1)))
 _NORM = Named("norm", Call(ops.batch_norm, _ROWS, _moment(0), _moment(1), _filled(1), _filled(0)))
 
 
-@_RULES.on(Call(ops.transpose, _NORM, perm=(0, 3, 1, 2)))
+@RULES.on(Call(ops.transpose, _NORM, perm=(0, 3, 1, 2)))
 def _layer_norm(found: Match, rewriter: Rewriter) -> Value:
     x = rewriter.new(found["x"])
     one, zero = (ops.constant(number, x.dtype) for number in (1, 0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
@@ -106,11 +105,8 @@ def as_scan(
 
 class _Lists:
     def __init__(self, graph: Graph, uncounted: StackingLoop | None) -> None:
-        self._uncounted, self._reads = uncounted, graph.reader_counts()
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in graph.walk():
-            for x in node.inputs:
-                self._readers[x].append(node)
+        self._uncounted = uncounted
+        self._reads, self._readers = graph.reader_counts(), graph.readers()
         self._tensors: dict[Value, Value] = {}
         """For a new list, the tensor whose rows it holds. Whichever is left unread is dropped."""
         self._written: dict[Value, Value] = {}

@@ -6,20 +6,14 @@ computes in integers, and rounds in its own way.
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Graph, Op, Value
+from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, INT32, DType, finite_range, is_integer
 from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, constant
 
-_RULES = Rules()
-
-
-def raise_quantization(graph: Graph, keep: Collection[Op]) -> Graph:
-    return _RULES.apply(graph) if ops.dequantize in keep else graph
+RULES = Rules()
 
 
 def _is_byte(x: Value) -> bool:
@@ -47,7 +41,7 @@ def _centered(name: str, dtype: DType) -> Pattern:
 _A, _B = _centered("a", INT32), _centered("b", INT32)
 
 
-@_RULES.on(_A @ _B | Call(ops.conv, _A, _B))
+@RULES.on(_A @ _B | Call(ops.conv, _A, _B))
 def _integer_product(found: Match, rewriter: Rewriter) -> Value | None:
     zeros = [_as_levels(found.get(f"{name}_zero"), found[name].dtype) for name in "ab"]
     if None in zeros:
@@ -57,7 +51,7 @@ def _integer_product(found: Match, rewriter: Rewriter) -> Value | None:
     return op(rewriter.new(found["a"]), rewriter.new(found["b"]), *zeros, **node.attrs)
 
 
-@_RULES.on((_centered("w", FLOAT32) * _known("scale")).given(lambda found: found["w"].is_constant))
+@RULES.on((_centered("w", FLOAT32) * _known("scale")).given(lambda found: found["w"].is_constant))
 def _scaled_weights(found: Match, rewriter: Rewriter) -> Value | None:
     w, zero = found["w"], _as_levels(found.get("w_zero"), found["w"].dtype)
     if zero is None or found["root"].shape != w.shape:
@@ -75,7 +69,7 @@ _CLIPPED = (
 )
 
 
-@_RULES.on(Call(ops.cast, _CLIPPED.where(lambda x: x.dtype == FLOAT32)).where(_is_byte))
+@RULES.on(Call(ops.cast, _CLIPPED.where(lambda x: x.dtype == FLOAT32)).where(_is_byte))
 def _rounded_to_bytes(found: Match, rewriter: Rewriter) -> Value | None:
     dtype = found["root"].dtype
     zero, low, high = (_as_levels(found.get(name), dtype) for name in ("zero", "low", "high"))
