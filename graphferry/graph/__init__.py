@@ -1,15 +1,8 @@
 """The graph that every model becomes, and the means to build, rewrite and interpret one."""
 
 from graphferry.graph.builder import Builder, current_builder, subgraph
-from graphferry.graph.core import Graph, Node, Source, Value, constant
-from graphferry.graph.op import (
-    OPS,
-    Kind,
-    NoGradient,
-    Op,
-    composite,
-    primitive,
-)
+from graphferry.graph.core import OPS, Graph, Node, Source, Value, constant
+from graphferry.graph.op import Kind, NoGradient, Op, composite, primitive
 from graphferry.graph.program import Program
 from graphferry.graph.rewrite import inline, rewrite
 from graphferry.graph.types import OptionalType, SequenceType, Shape, TensorType, Type

@@ -32,8 +32,6 @@ from graphferry.graph.signatures import check_operands, checked_attributes
 from graphferry.graph.traits import Traits
 from graphferry.graph.types import TensorType, format_shape, type_of
 
-__all__ = ["OPS", "Kind", "NoGradient", "Op", "composite", "primitive"]
-
 Attrs = Mapping[str, Any]
 F = TypeVar("F", bound=Callable[..., Any])
 

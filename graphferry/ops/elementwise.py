@@ -110,13 +110,21 @@ def _flat(g: Value, y: Value, *inputs: Value) -> tuple[None, ...]:
     return (None,) * len(inputs)
 
 
-def _checked_division(divide: Callable[..., Any]) -> Callable[..., Any]:
-    def run(a: Array, b: Array) -> Any:
+def _division(
+    name: str, divide: Callable[..., Any], grad: Callable[..., Any], **declaration: Any
+) -> Op[..., Value]:
+    """Declare a quotient or a remainder, which refuses to divide integers by zero."""
+
+    def checked(a: Array, b: Array) -> Any:
         if is_integer(b.dtype) and a.size and not b.all():
             raise GraphFerryError("integer division by zero")
         return divide(a, b)
 
-    return run
+    return binary(name, checked, grad, domain={1: NONZERO}, **declaration)
+
+
+_whole_division = partial(_division, kinds="if", discontinuous=True)
+_extreme = partial(binary, kinds="if", commutative=True, accuracy=EXACT)
 
 
 def _divide(a: Array, b: Array) -> Any:
@@ -143,53 +151,13 @@ subtract = binary("subtract", np.subtract, lambda g, y, a, b: (g, -g), modular=T
 multiply = binary(
     "multiply", np.multiply, lambda g, y, a, b: (g * b, g * a), commutative=True, modular=True
 )
-divide = binary(
-    "divide",
-    _checked_division(_divide),
-    lambda g, y, a, b: (g / b, -g * y / b),
-    domain={1: NONZERO},
-)
-floor_div = binary(
-    "floordiv",
-    _checked_division(_floor_divide),
-    _flat,
-    "if",
-    discontinuous=True,
-    domain={1: NONZERO},
-)
-floor_mod = binary(
-    "floormod",
-    _checked_division(np.mod),
-    lambda g, y, a, b: (g, -g * (a // b)),
-    "if",
-    discontinuous=True,
-    domain={1: NONZERO},
-)
-truncate_mod = binary(
-    "fmod",
-    _checked_division(np.fmod),
-    lambda g, y, a, b: (g, g * rint((y - a) / b)),
-    "if",
-    discontinuous=True,
-    domain={1: NONZERO},
-)
+divide = _division("divide", _divide, lambda g, y, a, b: (g / b, -g * y / b))
+floor_div = _whole_division("floordiv", _floor_divide, _flat)
+floor_mod = _whole_division("floormod", np.mod, lambda g, y, a, b: (g, -g * (a // b)))
+truncate_mod = _whole_division("fmod", np.fmod, lambda g, y, a, b: (g, g * rint((y - a) / b)))
 pow = binary("pow", np.power, _pow_grad, within=(0.5, 2.0))
-maximum = binary(
-    "maximum",
-    np.maximum,
-    lambda g, y, a, b: _chosen_grad(a >= b, g),
-    "if",
-    commutative=True,
-    accuracy=EXACT,
-)
-minimum = binary(
-    "minimum",
-    np.minimum,
-    lambda g, y, a, b: _chosen_grad(a <= b, g),
-    "if",
-    commutative=True,
-    accuracy=EXACT,
-)
+maximum = _extreme("maximum", np.maximum, lambda g, y, a, b: _chosen_grad(a >= b, g))
+minimum = _extreme("minimum", np.minimum, lambda g, y, a, b: _chosen_grad(a <= b, g))
 atan2 = binary(
     "atan2",
     np.arctan2,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,21 +90,16 @@ erfinv = unary(
     accuracy=ITERATIVE,
     domain={0: UNIT},
 )
-lgamma = unary(
-    "lgamma",
-    _lgamma,
-    lambda g, y, x: g * digamma(x),
-    "f",
-    accuracy=ABSOLUTE | ITERATIVE,
-    domain={0: POSITIVE},
+_GAMMA: dict[str, Any] = {"kinds": "f", "accuracy": ABSOLUTE | ITERATIVE}
+_gamma = partial(unary, **_GAMMA, domain={0: POSITIVE})
+_incomplete_gamma = partial(binary, **_GAMMA, domain={0: POSITIVE, 1: POSITIVE})
+lgamma = _gamma("lgamma", _lgamma, lambda g, y, x: g * digamma(x))
+digamma: Op[..., Value] = _gamma("digamma", _digamma, lambda g, y, x: g * polygamma(1, x))
+igamma = _incomplete_gamma(
+    "igamma", _igamma, lambda g, y, a, x: (_NO_CLOSED_FORM, g * _gamma_density(a, x))
 )
-digamma: Op[..., Value] = unary(
-    "digamma",
-    _digamma,
-    lambda g, y, x: g * polygamma(1, x),
-    "f",
-    accuracy=ABSOLUTE | ITERATIVE,
-    domain={0: POSITIVE},
+igammac = _incomplete_gamma(
+    "igammac", _igammac, lambda g, y, a, x: (_NO_CLOSED_FORM, -g * _gamma_density(a, x))
 )
 polygamma: Op[..., Value] = binary(
     "polygamma",
@@ -121,22 +117,6 @@ zeta: Op[..., Value] = binary(
     "f",
     accuracy=ITERATIVE,
     domain={0: Within(1.05), 1: POSITIVE},
-)
-igamma = binary(
-    "igamma",
-    _igamma,
-    lambda g, y, a, x: (_NO_CLOSED_FORM, g * _gamma_density(a, x)),
-    "f",
-    accuracy=ABSOLUTE | ITERATIVE,
-    domain={0: POSITIVE, 1: POSITIVE},
-)
-igammac = binary(
-    "igammac",
-    _igammac,
-    lambda g, y, a, x: (_NO_CLOSED_FORM, -g * _gamma_density(a, x)),
-    "f",
-    accuracy=ABSOLUTE | ITERATIVE,
-    domain={0: POSITIVE, 1: POSITIVE},
 )
 bessel_i1e = unary("bessel_i1e", _scipy("i1e"), _i1e_grad, "f")
 bessel_i0e = unary(

@@ -22,8 +22,7 @@ def vector(numbers: Any) -> Value:
 
 
 def scalar32(number: Any) -> Value:
-    value = ops.cast(as_value(number), INT32)
-    return value if value.rank == 0 else ops.reshape(value, [])
+    return ops.scalar(ops.cast(as_value(number), INT32))
 
 
 def axis_mask(axes: Value, rank: Value) -> Value:
@@ -103,7 +102,7 @@ def tile(x: Value, repeats: Value) -> Value:
 def arange(start: Value, stop: Value, step: Value) -> Value:
     """TensorFlow rejects a range that runs the wrong way, and counts floats differently."""
     dtype = start.dtype
-    start, stop, step = (x if x.rank == 0 else ops.reshape(x, []) for x in (start, stop, step))
+    start, stop, step = map(ops.scalar, (start, stop, step))
     if not is_integer(dtype):
         start, stop, step = map(ops.widened, (start, stop, step))
         count = ops.cast(ops.ceil((stop - start) / step), INT64)
