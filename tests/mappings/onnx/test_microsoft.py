@@ -340,3 +340,20 @@ def test_a_quantized_lstm_verifies_however_many_threads_onnxruntime_has(tmp_path
     model = make_model([node], feeds, ["y"], 21, constants=constants, domains=dict([MICROSOFT]))
     onnx.save(model, tmp_path / "lstm.onnx")
     assert gf.verify(tmp_path / "lstm.onnx", feeds).ok
+
+
+@pytest.mark.parametrize(
+    ("op_type", "count", "attrs", "message"),
+    [
+        ("Attention", 2, {}, "num_heads"),
+        ("Attention", 2, {"num_heads": 2, "window": 3}, "window=3 is not supported"),
+        ("FusedConv", 2, {"strides": 2}, "strides"),
+        ("FusedConv", 2, {"activation": "Clip"}, "lacks a parameter"),
+        ("QLinearConv", 3, {}, "3 inputs"),
+        ("QLinearSigmoid", 2, {}, "scales and zero points"),
+    ],
+)
+def test_a_malformed_node_is_the_files_fault(op_type, count, attrs, message):
+    with pytest.raises(gf.GraphFerryError, match=message) as caught:
+        contrib(op_type, *[floats(3, 3, 3)] * count, expected=[], **attrs)
+    assert not isinstance(caught.value, gf.InternalError)

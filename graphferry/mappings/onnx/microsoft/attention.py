@@ -17,6 +17,7 @@ from graphferry.graph import Value
 from graphferry.graph.dtypes import INT64, DType
 from graphferry.mappings import onnx_op
 from graphferry.mappings.onnx.attention import merge_heads, split_heads
+from graphferry.mappings.onnx.microsoft.attributes import checked_call
 from graphferry.mappings.onnx.microsoft.fused import biased
 from graphferry.mappings.onnx.microsoft.quantization import matmul_integer_to_float
 from graphferry.mappings.onnx.microsoft.rotary import rotated
@@ -111,7 +112,7 @@ def _self_attention(
     if len(qkv_hidden_sizes) not in (0, 3):
         raise GraphFerryError("qkv_hidden_sizes must have 3 entries")
     projected = ops.ensure_shape(projected, (None, None, sum(qkv_hidden_sizes) or None))
-    widths = qkv_hidden_sizes or [ops.size_of(projected, 2) // 3] * 3
+    widths: Sequence[Any] = qkv_hidden_sizes or [ops.size_of(projected, 2) // 3] * 3
     q, k, v = (split_heads(part, num_heads) for part in ops.split(projected, widths, 2))
     past_length: Value | int = 0
     if past is not None:
@@ -128,7 +129,7 @@ def _self_attention(
     return [y, ops.stack([k, v])] if len(site.outputs) > 1 and site.outputs[1] else [y, y]
 
 
-@onnx_op("com.microsoft.Attention", ignores=["rotary_embedding_dim"], limits=_GPU_FORMS)
+@onnx_op("com.microsoft.Attention", limits=_GPU_FORMS)
 def attention(
     x: Value,
     w: Value,
@@ -144,7 +145,9 @@ def attention(
 ) -> list[Value]:
     _refuse_given(past_sequence_length=past_sequence_length)
     attrs.pop("rotary_embedding_dim", None)
-    return _self_attention(biased(x @ w, bias), mask, past, attention_bias, site, **attrs)
+    return checked_call(
+        _self_attention, (biased(x @ w, bias), mask, past, attention_bias, site), attrs
+    )
 
 
 @onnx_op("com.microsoft.QAttention", limits=_GPU_FORMS)
@@ -164,7 +167,7 @@ def quantized_attention(
     **attrs: Any,
 ) -> list[Value]:
     projected = matmul_integer_to_float(x, w, x_scale, w_scale, x_zero, w_zero, bias)
-    return _self_attention(projected, mask, past, None, site, **attrs)
+    return checked_call(_self_attention, (projected, mask, past, None, site), attrs)
 
 
 def _given_heads(

@@ -185,8 +185,10 @@ def gather_block_quantized(
         y = ops.gather(ops.dequantize(levels, scales, zeros, axis, block_size), places, along)
     else:
         # Only the rows that are read are dequantised.
-        picked = [ops.gather(x, places, along) if x.ndim else x for x in (levels, scales, zeros)]
+        levels, scales, zeros = [
+            ops.gather(x, places, along) if x.ndim else x for x in (levels, scales, zeros)
+        ]
         y = ops.dequantize(
-            *picked, axis=axis - rank if axis > along else axis, block_size=block_size
+            levels, scales, zeros, axis=axis - rank if axis > along else axis, block_size=block_size
         )
     return ops.select(ops.expand_dims(is_inside, range(along + 1 - rank, 0)), y, 0)

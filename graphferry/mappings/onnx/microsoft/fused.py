@@ -11,6 +11,7 @@ from graphferry.graph import Value
 from graphferry.mappings import onnx_op
 from graphferry.mappings.onnx import activations, convolution, products
 from graphferry.mappings.onnx.layout import channels_first
+from graphferry.mappings.onnx.microsoft.attributes import window_attributes
 from graphferry.mappings.onnx.site import Site
 from graphferry.mappings.table import choice
 
@@ -92,18 +93,35 @@ def fused_conv(
     activation: str = "",
     activation_params: Sequence[float] = (),
     group: int = 1,
+    kernel_shape: Sequence[int] = (),
     **attrs: Any,
 ) -> Value:
-    y = convolution.conv(x, w, bias, group=group, **attrs)
+    y = convolution.conv(
+        x, w, bias, group=group, kernel_shape=kernel_shape, **window_attributes(attrs)
+    )
     return _activated(biased(y, residual), activation, activation_params)
 
 
 @onnx_op("com.microsoft.NhwcConv")
 def nhwc_conv(
-    x: Value, w: Value, bias: Value | None = None, /, *, group: int = 1, **attrs: Any
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    /,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **attrs: Any,
 ) -> Value:
     """The filter has its input channels last too."""
-    y = convolution.conv(channels_first(x), channels_first(w), bias, group=group, **attrs)
+    y = convolution.conv(
+        channels_first(x),
+        channels_first(w),
+        bias,
+        group=group,
+        kernel_shape=kernel_shape,
+        **window_attributes(attrs),
+    )
     return ops.move_axis(y, 1, -1)
 
 

@@ -9,7 +9,9 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, INT32
 from graphferry.mappings import onnx_op
+from graphferry.mappings.onnx.microsoft.attributes import checked_call
 from graphferry.mappings.onnx.microsoft.fused import biased
+from graphferry.mappings.onnx.microsoft.quantization import dequantized
 from graphferry.mappings.onnx.site import Site
 from graphferry.mappings.table import choice
 
@@ -114,12 +116,11 @@ def quantized_embed_layer_norm(
     if len(inputs) != 16:
         raise GraphFerryError(f"it has {len(inputs) + 2} inputs, but takes 18")
     reals: list[Any] = [
-        None if levels is None else ops.dequantize(levels, ops.scalar(scale), ops.scalar(zero))
-        for levels, scale, zero in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
+        None if table[0] is None else checked_call(dequantized, table, {})
+        for table in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
     ]
-    words, positions, segments, scale, offset = reals
-    return embed_layer_norm(
-        ids, segment_ids, words, positions, segments, scale, offset, inputs[5], epsilon=epsilon
+    return checked_call(
+        embed_layer_norm, (ids, segment_ids, *reals, inputs[5]), {"epsilon": epsilon}
     )[:2]
 
 
@@ -154,4 +155,7 @@ def skip_group_norm(
 ) -> list[Value]:
     choice(attrs.get("channels_last", 1), {1: None}, "channels_last")
     total = _residual_sum(x, skip[:, None, None] if skip.ndim == 2 else skip, bias)
-    return [ops.cast(y, x.dtype) for y in (group_norm(total, scale, offset, **attrs), total)]
+    return [
+        ops.cast(y, x.dtype)
+        for y in (checked_call(group_norm, (total, scale, offset), attrs), total)
+    ]

@@ -12,6 +12,7 @@ from graphferry.graph.dtypes import FLOAT32, INT32
 from graphferry.mappings import onnx_op
 from graphferry.mappings.onnx import activations, convolution, pooling, quantization, recurrent
 from graphferry.mappings.onnx.layout import channels_first
+from graphferry.mappings.onnx.microsoft.attributes import checked_call, window_attributes
 from graphferry.mappings.onnx.microsoft.fused import biased
 from graphferry.mappings.onnx.quantization import matmul_integer, zero_point
 from graphferry.mappings.onnx.site import Site
@@ -21,7 +22,7 @@ onnx_op("com.microsoft.QuantizeLinear")(quantization.quantize_linear)
 onnx_op("com.microsoft.DequantizeLinear")(quantization.dequantize_linear)
 
 
-def _reals(x: Value, scale: Value, zero: Value | None) -> Value:
+def dequantized(x: Value, scale: Value, zero: Value | None) -> Value:
     return ops.dequantize(x, ops.scalar(scale), ops.scalar(zero_point(zero, x.dtype)))
 
 
@@ -41,7 +42,7 @@ def _binary(op: Callable[[Value, Value], Value]) -> Callable[..., Value]:
         y_zero: Value | None = None,
         /,
     ) -> Value:
-        y = op(_reals(a, a_scale, a_zero), _reals(b, b_scale, b_zero))
+        y = op(dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero))
         return _levels(y, y_scale, y_zero, a)
 
     return mapping
@@ -61,8 +62,9 @@ def _in_layout(function: Callable[[Value], Value], channels_last: int) -> Callab
 def _unary(function: Callable[..., Value], inputs: Sequence[Any]) -> Value:
     if len(inputs) not in (4, 5) or any(inputs[position] is None for position in (0, 1, 3)):
         raise GraphFerryError("it takes a tensor, and scales and zero points for it and its result")
-    x, x_scale, x_zero, y_scale, y_zero = [*inputs, None][:5]
-    return _levels(function(_reals(x, x_scale, x_zero)), y_scale, y_zero, x)
+    x, x_scale, x_zero, y_scale = inputs[:4]
+    y_zero = inputs[4] if len(inputs) > 4 else None
+    return _levels(function(dequantized(x, x_scale, x_zero)), y_scale, y_zero, x)
 
 
 @onnx_op("com.microsoft.QLinearSigmoid")
@@ -82,10 +84,21 @@ def global_average_pool(*inputs: Value | None, channels_last: int = 0) -> Value:
 
 @onnx_op("com.microsoft.QLinearAveragePool")
 def average_pool(
-    *inputs: Value | None, kernel_shape: Sequence[int], channels_last: int = 0, **attrs: Any
+    *inputs: Value | None,
+    kernel_shape: Sequence[int],
+    channels_last: int = 0,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    **attrs: Any,
 ) -> Value:
     def pooled(x: Value) -> Value:
-        return pooling.average_pool(x, kernel_shape=kernel_shape, **attrs)
+        return pooling.average_pool(
+            x,
+            kernel_shape=kernel_shape,
+            ceil_mode=ceil_mode,
+            count_include_pad=count_include_pad,
+            **window_attributes(attrs),
+        )
 
     return _unary(_in_layout(pooled, channels_last), inputs)
 
@@ -109,7 +122,7 @@ def softmax(
 ) -> Value:
     """onnxruntime rounds the number of levels in a probability of 1 down to a whole number."""
     normalize = activations.softmax if opset >= 13 else activations.flattened_softmax
-    y = normalize(_reals(x, x_scale, x_zero), axis=axis)
+    y = normalize(dequantized(x, x_scale, x_zero), axis=axis)
     return _levels(y, 1 / ops.floor(1 / y_scale), y_zero, x)
 
 
@@ -117,7 +130,7 @@ def softmax(
 def concat(y_scale: Value, y_zero: Value, /, *inputs: Value, axis: int) -> Value:
     if not inputs or len(inputs) % 3:
         raise GraphFerryError("each of its tensors needs a scale and a zero point")
-    parts = [_reals(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    parts = [dequantized(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
     return _levels(ops.concat(*parts, axis=axis), y_scale, y_zero, inputs[0])
 
 
@@ -134,25 +147,36 @@ def where(
     y_zero: Value,
     /,
 ) -> Value:
-    y = ops.select(condition, _reals(a, a_scale, a_zero), _reals(b, b_scale, b_zero))
+    y = ops.select(condition, dequantized(a, a_scale, a_zero), dequantized(b, b_scale, b_zero))
     return _levels(y, y_scale, y_zero, a)
 
 
 @onnx_op("com.microsoft.QLinearConv")
-def conv(x: Value, /, *inputs: Any, channels_last: int = 0, group: int = 1, **attrs: Any) -> Value:
-    if len(inputs) not in (7, 8):
-        raise GraphFerryError(f"it has {len(inputs) + 1} inputs, but takes 8 or 9")
+def conv(
+    x: Value,
+    /,
+    *inputs: Any,
+    channels_last: int = 0,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **attrs: Any,
+) -> Value:
+    attrs = {"group": group, "kernel_shape": kernel_shape, **window_attributes(attrs)}
 
     def convolved(x: Value) -> Value:
-        return convolution.quantized_conv(x, *inputs, group=group, **attrs)
+        return checked_call(convolution.quantized_conv, (x, *inputs), attrs)
 
     return _in_layout(convolved, channels_last)(x)
 
 
 @onnx_op("com.microsoft.NhwcMaxPool")
-def nhwc_max_pool(x: Value, /, *, site: Site, kernel_shape: Sequence[int], **attrs: Any) -> Value:
+def nhwc_max_pool(
+    x: Value, /, *, site: Site, kernel_shape: Sequence[int], ceil_mode: int = 0, **attrs: Any
+) -> Value:
     x = channels_first(ops.ensure_rank(x, len(kernel_shape) + 2))
-    (y,) = pooling.max_pool(x, site=site, kernel_shape=kernel_shape, **attrs)
+    y, *_ = pooling.max_pool(
+        x, site=site, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **window_attributes(attrs)
+    )
     return ops.move_axis(y, 1, -1)
 
 
@@ -235,7 +259,11 @@ def dynamic_quantize_lstm(
     *,
     direction: str = "forward",
     input_forget: int = 0,
-    **attrs: Any,
+    hidden_size: int | None = None,
+    clip: float | None = None,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
 ) -> list[Value]:
     """As LSTM, but each product quantises its left side, and the weights have their gates last."""
 
@@ -259,7 +287,10 @@ def dynamic_quantize_lstm(
         return run_layer(step, projected, [h, cell], lengths, reverse)
 
     parameters = ops.transpose(w, (0, 2, 1)), ops.transpose(r, (0, 2, 1)), biases
-    return recurrent.Layer(direction, **attrs).run(
+    layer = recurrent.Layer(
+        direction, 0, hidden_size, clip, activations, activation_alpha, activation_beta
+    )
+    return layer.run(
         one_direction,
         x,
         parameters,
