@@ -10,6 +10,7 @@ for name in (
     "latency",
     "onnx_export",
     "node_by_node",
+    "memory",
     "gradients",
     "encoding",
     "big_inputs",

@@ -10,7 +10,7 @@ import tokenize
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -132,10 +132,13 @@ def _read_tensor_proto(path: Path) -> tuple[str, Array]:
         raise GraphFerryError(f"cannot read {path} as an ONNX TensorProto: {error}") from None
 
 
-def read_npz(path: Path) -> dict[str, Any]:
-    """The arrays in `path`, with whatever `write_npz` put in companion members restored."""
+def read_npz(path: Path, kept: Callable[[Array], Array] = lambda array: array) -> dict[str, Any]:
+    """The arrays in `path`, with whatever `write_npz` put in companion members restored.
+
+    Each passes through `kept` before the next is read.
+    """
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        members: dict[str, Any] = dict(archive)
+        members: dict[str, Any] = {name: kept(archive[name]) for name in archive}
     # Longest first, so that the items of a sequence are whole before they are gathered.
     for key in sorted(members, key=len, reverse=True):
         name, _, what = key.rpartition("#")

@@ -62,13 +62,12 @@ def convert(
     from graphferry.parity import conversion
 
     wanted = Options(format, opset, channels_first)
-    check_destination(destination, wanted)
+    target = check_destination(destination, wanted)
+    conversion.refuse_oversized(choice.path, choice.request(), target)
     model = choice.imported()
     options.refuse_overwriting(destination, model, files)
     if no_verify:
-        program = model.program
-        del model  # The parsed source holds a second copy of the weights.
-        outcome = conversion.convert_unchecked(program, destination, wanted)
+        outcome = conversion.convert_unchecked(model.program, destination, wanted)
     else:
         feeds = options.given_feeds(files, model)
         click.get_current_context().with_resource(showing_progress())

@@ -18,6 +18,7 @@ from graphferry.graph.dtypes import DType, is_narrow_float
 
 if TYPE_CHECKING:
     from graphferry.exporter.options import Written
+    from graphferry.graph import Program
     from graphferry.importer.extraction import Extract, Part, Reproducer
     from graphferry.importer.source import SourceModel
     from graphferry.mappings.table import MappingTable
@@ -67,6 +68,8 @@ class Format:
     write: Callable[..., Written | None] | None = None
     """Takes a program, a path and, as keywords, the fields of `Options` in `write_options`."""
     write_options: Sequence[str] = ()
+    check_size: Callable[[Program], None] | None = None
+    """Refuses a program that is too large to be written, without reading its weights."""
     mappings: Callable[[], MappingTable] | None = None
     message: str | None = None
     """The full name of the protobuf message that `open` also takes."""
@@ -122,6 +125,7 @@ _TENSORFLOW: dict[str, Any] = {
     "isolate": Lazy("importer.tensorflow.extraction:isolate"),
     "mappings": Lazy("mappings:tensorflow_table"),
     "has_magic": False,
+    "check_size": Lazy("exporter.tensorflow.writer:check_size"),
 }
 
 register(

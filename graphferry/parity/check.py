@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ class _Run:
     @property
     def is_void(self) -> bool:
         """Runtimes differ in what they make of NaN, which is no fault if far-out inputs caused it."""
-        results = (*self.expected.outputs, *self.expected.tensors.values())
+        results = chain(self.expected.outputs, self.expected.tensors.values())
         return self.differs and self.trial.is_extreme and any(map(_has_nan, results))
 
     @property

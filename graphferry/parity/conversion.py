@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphferry.api.inspection import model_notes
-from graphferry.errors import GraphFerryError
+from graphferry.errors import GraphFerryError, suppress_refusal
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import staged_model
 from graphferry.exporter.saving import channels_first_inputs, check_destination, save
-from graphferry.graph import Program
+from graphferry.formats.memory_maps import release_pages
+from graphferry.formats.payloads import BULKY_BYTES, mapping_files
+from graphferry.formats.registry import Format
+from graphferry.graph import Program, TensorType, Value
 from graphferry.graph.dtypes import as_text
 from graphferry.graph.feeds import spelling
 from graphferry.graph.types import tensor_type
+from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
 from graphferry.parity.check import Check, SubjectFailed
 from graphferry.parity.comparison.tensors import check_tolerance
@@ -32,6 +39,9 @@ from graphferry.parity.references.runners import (
 from graphferry.parity.reports.report import Report, Verdict
 from graphferry.parity.trials import Trial
 
+_LARGE_BYTES = 2**30
+"""No format refuses the size of a model whose files are smaller."""
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -45,6 +55,20 @@ class Conversion:
 
 class _Rejected(Exception):
     """Leaves the staging block without publishing the file."""
+
+
+def refuse_oversized(path: Path, request: Request, format: Format) -> None:
+    """Refuse a model that is too large for `format`, before its weights are read."""
+    if format.check_size is None:
+        return
+    program = None
+    with suppress_refusal(), mapping_files():  # Any other problem is for the real import to tell.
+        source = open_source(path)
+        files = {file.resolve() for file in source.files() if file.is_file()}
+        if sum(file.stat().st_size for file in files) > _LARGE_BYTES:
+            program = source.translate(source.explicit(request))
+    if program is not None:
+        format.check_size(program)
 
 
 def convert_unchecked(program: Program, destination: Path, options: Options) -> Conversion:
@@ -85,7 +109,11 @@ def _reopened(
     """The file at `path`, which was written of `model`."""
     program = model.program
     outputs = [*(written.renamed_outputs.get(n, n) for n in program.outputs), *written.carried]
-    copy = Imported.open(path, Request(outputs), label)
+    # Windows could not rename a file that is still mapped.
+    with mapping_files(sys.platform != "win32"):
+        copy = Imported.open(path, Request(outputs), label)
+    if not copy.references:
+        _share_constants(copy.program, program)
     copy = replace(copy, steps=model.steps, carried=written.carried)
     renamed = {name: written.renamed_inputs.get(name, name) for name in program.inputs}
     inputs = {
@@ -93,6 +121,23 @@ def _reopened(
     }
     moved = channels_first_inputs(program, options.channels_first)
     return Counterpart(copy, model, inputs, channels_first=moved)
+
+
+def _share_constants(copy: Program, original: Program) -> None:
+    """Give `copy`, which the core is about to run, the arrays of `original` that equal its own."""
+
+    def bulky(program: Program) -> list[tuple[Any, Value]]:
+        tensors = (x for x in program.graph.constants() if isinstance(x.type, TensorType))
+        numbers = (x for x in tensors if x.dtype.kind in "iuf" and x.known.nbytes >= BULKY_BYTES)
+        return [((x.type, x.name, x.known.flat[:8].tobytes()), x) for x in numbers]
+
+    twins = dict(bulky(original))
+    for key, value in bulky(copy):
+        if (twin := twins.get(key)) is not None:
+            bits = f"u{value.dtype.itemsize}"
+            if np.array_equal(value.known.view(bits), twin.known.view(bits)):
+                value.known = twin.known
+        release_pages()
 
 
 def _checked(

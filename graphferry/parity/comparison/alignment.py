@@ -22,6 +22,7 @@ from graphferry.parity.comparison.local import LocalComparer
 from graphferry.parity.comparison.matching import Side, is_telling, match_tensors, varying_tensors
 from graphferry.parity.comparison.tensors import compare
 from graphferry.parity.pairing import in_layout
+from graphferry.parity.references.spilling import PagedTensors, Spill
 from graphferry.parity.references.tracing import Trace
 from graphferry.parity.reports.report import Comparison
 
@@ -71,19 +72,24 @@ class _Alignment:
         self.local = LocalComparer(source.trace, source.feeds, source.criteria.chosen)
         self._misses = 0
 
-    def run(self, trace: Trace, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    def run(self, trace: Trace, feeds: Mapping[str, Any]) -> tuple[Mapping[str, Any], list[Any]]:
         """The conversion's tensors, and its outputs."""
         graph = trace.program.graph
         named = {trace.tensors[name].value for name in varying_tensors(trace)}
 
         def in_step(node: Node, inputs: Sequence[Any]) -> list[Any]:
             results = zip(node.outputs, run_node(node, inputs), strict=True)
-            return [self._aligned(y) if v in named and is_telling(y) else y for v, y in results]
+            return [
+                spill(self._aligned(y) if is_telling(y) else y) if v in named else y
+                for v, y in results
+            ]
 
         wanted = (*graph.outputs, *(tensor.value for tensor in trace.tensors.values()))
-        results = Runner(replace(graph, outputs=wanted), in_step)(*trace.arguments(feeds))
+        with Spill() as spill:
+            results = Runner(replace(graph, outputs=wanted), in_step)(*trace.arguments(feeds))
         count = len(graph.outputs)
-        return dict(zip(trace.tensors, results[count:], strict=True)), list(results[:count])
+        tensors = dict(zip(trace.tensors, results[count:], strict=True))
+        return PagedTensors(tensors), list(results[:count])
 
     def _aligned(self, data: Array) -> Array:
         """The source's tensor that `data` matches, in the layout of `data`; or else `data`."""

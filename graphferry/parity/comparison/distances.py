@@ -7,6 +7,7 @@ import numpy as np
 from graphferry.graph.dtypes import Array, is_complex, is_inexact, is_integer, is_narrow_float
 
 _SAMPLE_SIZE = 10_007
+_LARGE_SIZE = 2**20
 
 
 def computable(x: Array) -> Array:
@@ -23,6 +24,8 @@ def widened(x: Array) -> Array:
 @np.errstate(all="ignore")
 def distances(a: Array, b: Array) -> Array:
     """For each element, flat. Unlike strings or booleans are 1 apart, and NaN is far from a number."""
+    if a.size > _LARGE_SIZE and np.array_equal(a, b):  # as weights are, which then need no copies
+        return np.zeros(a.size, np.float32)
     a, b = a.ravel(), b.ravel()
     if not is_inexact(a.dtype):
         unequal = (a != b).astype(np.float64)

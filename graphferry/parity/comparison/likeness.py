@@ -12,6 +12,7 @@ import numpy as np
 from graphferry.graph.dtypes import STRING, Array, is_float, is_inexact, is_integer
 from graphferry.parity.comparison.distances import computable, widened
 from graphferry.parity.comparison.tensors import Criteria, compare, decisive_error
+from graphferry.parity.references.spilling import PagedTensors
 from graphferry.parity.reports.report import Comparison
 
 _MOST_PERMUTED_AXES = 5
@@ -49,9 +50,10 @@ class Pool:
     """Tensors among which to look for the counterpart of another."""
 
     def __init__(self, tensors: Mapping[str, Array]) -> None:
-        self._by_size: dict[int, list[tuple[str, Array, tuple[float, float]]]] = {}
-        for name, x in tensors.items():
-            self._by_size.setdefault(x.size, []).append((name, x, _moments(x)))
+        self._tensors = PagedTensors(tensors)
+        self._by_size: dict[int, list[tuple[str, tuple[float, float]]]] = {}
+        for name, x in self._tensors.items():
+            self._by_size.setdefault(x.size, []).append((name, _moments(x)))
 
     def candidates(self, data: Array, criteria: Criteria) -> Iterator[Candidate]:
         """The tensors that look like `data` at a glance, which rules out nearly all of them."""
@@ -60,8 +62,8 @@ class Pool:
         mean, size = _moments(data)
         tolerance = max(2 * decisive_error(data.dtype, criteria), _LEAST_SLACK)
         others = {
-            name: x
-            for name, x, (its_mean, its_size) in self._by_size[data.size]
+            name: self._tensors[name]
+            for name, (its_mean, its_size) in self._by_size[data.size]
             if not max(abs(mean - its_mean), abs(size - its_size)) > tolerance * size
         }
         return (each for each in _candidates(data, others) if _probes_agree(each, tolerance))

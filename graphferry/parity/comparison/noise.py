@@ -35,6 +35,10 @@ from graphferry.passes.rounding import is_trained_layer
 
 MOST_RUNS = 32
 _WIDE_RUN = 2
+_PERIOD = 65_521
+"""Of the random factors: a prime, so that they never keep step with a tensor's rows."""
+_BLOCK = 2 * _PERIOD
+"""The elements that are worked on at a time, so that a large tensor needs no large temporaries."""
 
 
 class _Precision(NamedTuple):
@@ -66,6 +70,9 @@ class Sample(NamedTuple):
 
 Samples = Callable[[], Iterator[Sample]]
 """Each sample costs a run, so they are made only as they are asked for."""
+
+
+Factors = Callable[[Array], Array]
 
 
 class RoundingNoise:
@@ -150,34 +157,38 @@ class _Perturber:
         if self.calls > self._budget:
             raise GraphFerryError("the perturbed run does not end")
 
-    def factors(self, x: Array) -> Array:
-        """For each element, a number between 0.5 and 1 in magnitude.
+    def factors(self, dtype: DType) -> Factors:
+        """What gives each element of a block a number between 0.5 and 1 in magnitude.
 
         Real rounding treats equal numbers alike, so that their errors add up, but a vector loop
         and its remainder may not. Each call picks one of the two ways.
         """
         assert self.random is not None
-        if self.random.integers(2) and not is_complex(x.dtype):
-            return self.factors_by_value(_bits(x))
-        table = _factor_table()
-        start = self.random.integers(table.size)
-        if start + x.size > table.size:
-            table = np.tile(table, x.size // table.size + 2)
-        return table[start : start + x.size].reshape(x.shape)
+        if self.random.integers(2) and not is_complex(dtype):
+            return self.factors_by_value(dtype)
+        table = _factor_table()[self.random.integers(_PERIOD) :]
+        return lambda block: table[: block.size]
 
-    def factors_by_value(self, bits: Array) -> Array:
+    def factors_by_value(self, dtype: DType, ignored_bits: int = 0) -> Factors:
         assert self.random is not None
-        bits = bits.astype(np.uint64 if bits.itemsize == 8 else np.uint32, copy=False)
-        width = 8 * bits.itemsize
-        hashes: Array = bits * (self.random.integers(2**width, dtype=bits.dtype) | 1)
-        return _factor_table().take((hashes >> (width - 15)).astype(np.intp))
+        unsigned = np.dtype(np.uint64 if dtype.itemsize == 8 else np.uint32)
+        width = 8 * unsigned.itemsize
+        multiplier = self.random.integers(2**width, dtype=unsigned) | 1
+
+        def factors(block: Array) -> Array:
+            bits = _bits(block) >> ignored_bits if ignored_bits else _bits(block)
+            hashes: Array = bits.astype(unsigned, copy=False) * multiplier
+            return _factor_table().take((hashes >> (width - 15)).astype(np.intp))
+
+        return factors
 
 
 @cache
 def _factor_table() -> Array:
+    """Long enough for a block, from any start in its first period."""
     random = np.random.default_rng(0)
-    size = 65_521  # a prime, so that it never keeps step with a tensor's rows
-    return (random.uniform(0.5, 1, size) * random.choice([-1, 1], size)).astype(np.float32)
+    period = random.uniform(0.5, 1, _PERIOD) * random.choice([-1, 1], _PERIOD)
+    return np.tile(period.astype(np.float32), _BLOCK // _PERIOD + 1)
 
 
 def _bits(x: Array) -> Array:
@@ -202,9 +213,13 @@ def _perturb(
     if by.random is None or not x.size:
         return x
     amplitude = min(gain * _PRECISIONS[real_dtype(x.dtype).name].amplitude, _MOST_AMPLITUDE)
-    errors: Array = by.factors(x) * amplitude
-    if is_complex(x.dtype):
-        errors = errors + 1j * amplitude * by.factors(x)
+    real = by.factors(x.dtype)
+    imaginary = by.factors(x.dtype) if is_complex(x.dtype) else None
+
+    def errors(block: Array) -> Array:
+        parts: Array = real(block) * amplitude
+        return parts + 1j * amplitude * imaginary(block) if imaginary else parts
+
     spares_exact &= by.spares_exact and not is_absolute
     return _with_errors(x, errors, spares_exact, 0.25 * is_absolute)
 
@@ -219,12 +234,20 @@ def _perturb_terms(x: Array, growth: Array, /, by: _Perturber) -> Array:
         return x
     bits = _PRECISIONS[x.dtype.name].fraction_bits
     lost = min(math.ceil(math.log2(min(float(growth), 2.0**bits))), bits - 4)
-    errors = by.factors_by_value(_bits(x) >> lost) * 2.0 ** (lost - bits - 1)
-    return _with_errors(x, errors, by.spares_exact)
+    factors = by.factors_by_value(x.dtype, lost)
+    return _with_errors(x, lambda block: factors(block) * 2.0 ** (lost - bits - 1), by.spares_exact)
 
 
-def _with_errors(x: Array, errors: Array, spares_exact: bool, floor: float = 0.0) -> Array:
+def _with_errors(x: Array, errors: Factors, spares_exact: bool, floor: float = 0.0) -> Array:
     """`errors` are relative to each element's magnitude plus `floor`."""
+    flat = x.flatten()
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        block[:] = _changed(block, errors(block), spares_exact, floor)
+    return flat.reshape(x.shape)
+
+
+def _changed(x: Array, errors: Array, spares_exact: bool, floor: float) -> Array:
     if spares_exact and not is_complex(x.dtype):
         # A number that needs only half of its bits is most likely free of rounding.
         low_bits = 2 ** (_PRECISIONS[x.dtype.name].fraction_bits // 2) - 1
@@ -303,6 +326,30 @@ def _growth(node: Node, inputs: Sequence[Value]) -> Value:
     return growth if node.op is ops.cumsum else growth / 2
 
 
+@primitive(
+    "widen",
+    types=lambda x, dtype: TensorType(dtype, x.shape),
+    is_random=True,
+    is_registered=False,
+)
+def _widen_in_run(x: Array, /, dtype: DType) -> Array:
+    """A cast that is never folded, so that only one wide copy of a weight exists at a time."""
+    return x.astype(dtype)
+
+
+@primitive(
+    "wide_product",
+    types=lambda x, w: TensorType(x.dtype, x.shape and (*x.shape[:-1], w.dims[1])),
+    is_random=True,
+    is_registered=False,
+)
+def _wide_product(x: Array, weights: Array, /) -> Array:
+    """`x` times a narrower matrix, of which a few columns are widened at a time."""
+    step = max(1, 16 * _BLOCK // len(weights))
+    parts = (weights[:, start : start + step] for start in range(0, weights.shape[1], step))
+    return np.concatenate([ops.matmul.kernel(x, part.astype(x.dtype)) for part in parts], -1)
+
+
 def _widened(graph: Graph) -> Graph:
     """`graph` with its narrow floats in float32 or, if it has none, with its float32 in float64."""
     dtypes = {x.dtype for x in graph.reader_counts() if _precision(x)}
@@ -310,7 +357,14 @@ def _widened(graph: Graph) -> Graph:
     wider: dict[DType, DType] = dict.fromkeys(narrow, FLOAT32) or {FLOAT32: FLOAT64}
 
     def widen(x: Value) -> Value:
-        return ops.cast(x, wider[x.dtype]) if _precision(x) and x.dtype in wider else x
+        if not _precision(x) or x.dtype not in wider:
+            return x
+        return (
+            _widen_in_run(x, dtype=wider[x.dtype]) if is_large(x) else ops.cast(x, wider[x.dtype])
+        )
+
+    def is_large(x: Value) -> bool:
+        return x.is_constant and bool(_precision(x)) and x.dtype in wider and x.known.size > _BLOCK
 
     def rule(node: Node, inputs: list[Value]) -> Any:
         if node.op is ops.cast:
@@ -321,6 +375,10 @@ def _widened(graph: Graph) -> Graph:
             return remake(
                 node, [ops.cast(x, old.dtype) if _precision(x) else x for x, old in pairs]
             )
+        if node.op is ops.gather and is_large(inputs[0]):
+            return [widen(y) for y in remake(node, inputs)]
+        if node.op is ops.matmul and is_large(inputs[1]) and inputs[1].rank == 2:
+            return _wide_product(widen(inputs[0]), inputs[1])
         return remake(node, [widen(x) for x in inputs], rule)
 
     return rewrite(graph, rule, folds_weights=True)

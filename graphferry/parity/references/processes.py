@@ -16,6 +16,7 @@ from graphferry.api.array_files import read_npz, write_npz
 from graphferry.errors import GraphFerryError
 from graphferry.formats.registry import Reference
 from graphferry.parity.references import worker
+from graphferry.parity.references.spilling import Spill
 
 TIMEOUT_SECONDS = 600.0
 
@@ -68,7 +69,9 @@ def _outcome(framework: str, folder: Path, number: int, length: int, cause: str)
     if not (version := folder / "version.txt").exists():
         return ReferenceFailed(f"{framework} {cause}")
     if (path := folder / f"results{number}.npz").exists():
-        arrays = read_npz(path)
+        with Spill() as spill:
+            arrays = read_npz(path, spill)
+        path.unlink()
         results = [worker.plain(arrays.get(str(position))) for position in range(length)]
         return results, f"in {framework} {version.read_text()}"
     if (path := folder / f"failure{number}.json").exists():

@@ -9,16 +9,22 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError, InternalError
-from graphferry.formats.registry import Reference
-from graphferry.graph import Program
+from graphferry.formats.registry import Reference, Run
+from graphferry.graph import Node, Program
 from graphferry.graph.feeds import spelling
+from graphferry.graph.interpreter import Runner as Interpreter
+from graphferry.graph.interpreter import run_node
+from graphferry.graph.randomness import seeded
 from graphferry.importer.detection import open_source
 from graphferry.importer.extraction import Part, whole_model
 from graphferry.importer.request import Request
 from graphferry.importer.source import SourceModel
 from graphferry.parity.references.processes import Outcome, ReferenceFailed, in_worker
+from graphferry.parity.references.spilling import PagedTensors, Spill
 from graphferry.parity.references.tracing import Trace
 from graphferry.parity.references.worker import run_steps
 
@@ -102,20 +108,14 @@ class Runner:
 
 @Runner
 def run_on_core(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Outcomes:
-    program, tensors = (trace.program, trace.tensors) if trace else (model.program, {})
-    count, graph = len(program.outputs), program.graph
-    outputs = (*graph.outputs[:count], *(t.value for t in tensors.values()), *graph.outputs[count:])
-    if trace:
-        names = tuple(map(str, range(count + len(tensors))))
-        program = replace(program, graph=replace(graph, outputs=outputs), outputs=names)
-    runnable = Model(program)
-    carried = _carried(model)
+    outcomes = _run_on_core(model, feed_sets, trace)
+    # Outputs alone are computed all at once, so that the plan's weights are soon freed.
+    yield from outcomes if trace else list(outcomes)
 
-    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
-        if is_first:
-            runnable.reset()
-        return list(runnable.run(feeds, seed=0).values())
 
+def _run_on_core(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Outcomes:
+    run = _planned(model.program) if trace is None else _interpreted(trace)
+    count, carried = len(model.program.outputs), _carried(model)
     for feeds in feed_sets:
         try:
             results = run_steps(run, dict(feeds), model.steps, count, carried)
@@ -125,6 +125,39 @@ def run_on_core(model: Imported, feed_sets: FeedSets, trace: Trace | None) -> Ou
             yield error
         else:
             yield _results(model, trace, results, "on graphferry's NumPy core")
+
+
+def _planned(program: Program) -> Run:
+    runnable = Model(program)
+
+    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
+        if is_first:
+            runnable.reset()
+        return list(runnable.run(feeds, seed=0).values())
+
+    return run
+
+
+def _interpreted(trace: Trace) -> Run:
+    """Gives the tensors after the outputs. A plan would hold them all in memory."""
+    program, graph = trace.program, trace.program.graph
+    count, values = len(program.outputs), [tensor.value for tensor in trace.tensors.values()]
+    graph = replace(graph, outputs=(*graph.outputs[:count], *values, *graph.outputs[count:]))
+    named, state = set(values), list[Any]()
+
+    def run(feeds: dict[str, Any], is_first: bool) -> list[Any]:
+        def spilling(node: Node, inputs: Sequence[Any]) -> list[Any]:
+            results = zip(node.outputs, run_node(node, inputs), strict=True)
+            return [spill(y) if value in named else y for value, y in results]
+
+        if is_first:
+            state[:] = program.state.values()
+        with Spill() as spill, seeded(0), np.errstate(all="ignore"):
+            results = list(Interpreter(graph, spilling)(*Model(program).arguments(feeds), *state))
+        state[:] = results[count + len(values) :]
+        return results[: count + len(values)]
+
+    return run
 
 
 def _carried(model: Imported) -> list[tuple[int, str]]:
@@ -138,7 +171,7 @@ def _results(model: Imported, trace: Trace | None, results: list[Any], where: st
     count, names = len(model.program.outputs), list(trace.tensors if trace else ())
     end = count + len(names)
     later = [results[start : start + count] for start in range(end, len(results), count or 1)]
-    tensors = dict(zip(names, results[count:end], strict=True))
+    tensors = PagedTensors(dict(zip(names, results[count:end], strict=True)))
     return Results(results[:count], f"{model.label} {where}", tensors, later)
 
 
