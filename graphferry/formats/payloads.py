@@ -121,10 +121,10 @@ class Payloads:
             yield file
 
 
-def array_chunks(array: Array) -> Iterator[Array]:
+def array_chunks(array: Array) -> Iterator[memoryview]:
     """The bytes of `array` in row-major order, without a whole copy of one that is transposed."""
     if array.flags.c_contiguous or array.nbytes <= _CHUNK_BYTES:
-        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     elif rows := _CHUNK_BYTES * len(array) // array.nbytes:
         for start in range(0, len(array), rows):
             yield from array_chunks(array[start : start + rows])
