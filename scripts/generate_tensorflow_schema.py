@@ -10,6 +10,7 @@ from pathlib import Path
 import tensorflow as tf
 from google.protobuf import descriptor_pb2
 from google.protobuf.descriptor import FileDescriptor
+from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.core.example import example_pb2
 from tensorflow.core.framework import kernel_def_pb2, op_def_pb2
 from tensorflow.core.protobuf import saved_model_pb2, tensor_bundle_pb2, trackable_object_graph_pb2
@@ -27,6 +28,7 @@ MODULES = (
     checkpoint_state_pb2,
     kernel_def_pb2,
     saved_tensor_slice_pb2,
+    xla_data_pb2,
 )
 
 

@@ -19,6 +19,7 @@ from graphferry.ops.conditions import *
 from graphferry.ops.contraction import *
 from graphferry.ops.control_flow import *
 from graphferry.ops.convolution import *
+from graphferry.ops.ctc import *
 from graphferry.ops.detection import *
 from graphferry.ops.distances import *
 from graphferry.ops.elementwise import *

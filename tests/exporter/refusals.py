@@ -62,6 +62,7 @@ _NOT_IN_ONNX = "needs {op}: ONNX has no such op"
 _CODECS = "encode_threshold decode_threshold encode_bitmap decode_bitmap"
 
 ONNX = [
+    Refusal("ctc_beam_search", _NOT_IN_ONNX),
     Refusal("decode_wav decode_image decode_image_stream parse_example", _NOT_IN_ONNX),
     Refusal(_CODECS, _NOT_IN_ONNX),
     Refusal("regex_tokenize murmur_hash3", _NOT_IN_ONNX),

@@ -21,9 +21,9 @@ def _pool() -> Any:
     return pool
 
 
-def message(name: str) -> Any:
-    """The class of the message `tensorflow.<name>`, such as "GraphDef"."""
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"tensorflow.{name}"))
+def message(name: str, package: str = "tensorflow") -> Any:
+    """The class of the message `<package>.<name>`, such as "GraphDef"."""
+    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"{package}.{name}"))
 
 
 def data_types() -> Any:

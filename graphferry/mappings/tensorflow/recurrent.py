@@ -1,4 +1,4 @@
-"""TensorFlow's fused recurrent cells and layers, and greedy decoding of their outputs."""
+"""TensorFlow's fused recurrent cells and layers, and CTC decoding of their outputs."""
 
 from __future__ import annotations
 
@@ -208,3 +208,15 @@ def greedy_decoder(
     counts = ops.reduce_sum(ops.cast(is_kept, INT64), 1)
     cost = -ops.reduce_sum(ops.select(is_live, ops.reduce_max(logits, 2), 0), 1, keepdims=True)
     return *sparse_rows(ops.gather_nd(best, ops.nonzero(is_kept)), counts), cost
+
+
+@tensorflow_op("CTCBeamSearchDecoder", limits="Paths that are equally likely may change places.")
+def beam_search_decoder(
+    logits: Value, lengths: Value, *, beam_width: int, top_paths: int, merge_repeated: bool
+) -> list[Any]:
+    labels, scores = ops.ctc_beam_search(logits, lengths, beam_width, top_paths, merge_repeated)
+    decoded = [
+        sparse_rows(ops.gather_nd(path, ops.nonzero(path >= 0)), ops.count_nonzero(path >= 0, 1))
+        for path in labels
+    ]
+    return [*zip(*decoded, strict=True), scores]

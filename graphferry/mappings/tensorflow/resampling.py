@@ -34,7 +34,9 @@ def _sizes(size: Value) -> Value:
     return size
 
 
-def _coordinates(align_corners: bool, half_pixel_centers: bool, half: str = "half_pixel") -> str:
+def source_coordinates(
+    align_corners: bool, half_pixel_centers: bool, half: str = "half_pixel"
+) -> str:
     if align_corners and half_pixel_centers:
         raise GraphFerryError("align_corners and half_pixel_centers cannot both be set")
     return "align_corners" if align_corners else half if half_pixel_centers else "asymmetric"
@@ -44,7 +46,7 @@ def _coordinates(align_corners: bool, half_pixel_centers: bool, half: str = "hal
 def resize_nearest(
     x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool
 ) -> Value:
-    coordinates = _coordinates(align_corners, half_pixel_centers, "half_pixel_unshifted")
+    coordinates = source_coordinates(align_corners, half_pixel_centers, "half_pixel_unshifted")
     rounding = "half_up" if align_corners else "floor"
     return ops.resize(ops.ensure_rank(x, 4), _sizes(size), _AXES, "nearest", coordinates, rounding)
 
@@ -52,7 +54,7 @@ def resize_nearest(
 @tensorflow_op("ResizeBilinear", op=ops.resize)
 def resize_linear(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
     x, size = _floats(x), _sizes(size)
-    coordinates = _coordinates(align_corners, half_pixel_centers)
+    coordinates = source_coordinates(align_corners, half_pixel_centers)
     if size.known is not None and size.entries() == x.dims[1:3]:
         return x
     return ops.resize(x, size, _AXES, "linear", coordinates)
@@ -60,7 +62,7 @@ def resize_linear(x: Value, size: Value, *, align_corners: bool, half_pixel_cent
 
 @tensorflow_op("ResizeBicubic")
 def resize_cubic(x: Value, size: Value, *, align_corners: bool, half_pixel_centers: bool) -> Value:
-    x, coordinates = _floats(x), _coordinates(align_corners, half_pixel_centers)
+    x, coordinates = _floats(x), source_coordinates(align_corners, half_pixel_centers)
     offsets = ops.constant([-1, 0, 1, 2], FLOAT32)
     for axis, count in zip(_AXES, _sizes(size), strict=True):
         length = ops.size_of(x, axis)

@@ -26,8 +26,10 @@ import numpy as np
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf
+from tensorflow.python.framework.op_def_library import apply_op
 
 import graphferry as gf
+from graphferry.formats.tensorflow.schema import signatures
 from graphferry.graph.dtypes import as_array
 from graphferry.graph.types import compatible
 from tests.arrays import SHAPES, assert_close, declared_shape
@@ -159,7 +161,14 @@ def raw(op_type, /, **arguments):
             return next(remaining) if isinstance(leaf, np.ndarray) else leaf
 
         filled = tf.nest.pack_sequence_as(arguments, [tensor(leaf) for leaf in leaves])
-        return getattr(tf.raw_ops, op_type)(**filled)
+        if not op_type.startswith("_"):
+            return getattr(tf.raw_ops, op_type)(**filled)
+        # `tf.raw_ops` lacks the ops that only TensorFlow's own optimisers write.
+        signature = signatures()[op_type]
+        implied = {name for x in signature.input_arg for name in (x.type_attr, x.number_attr)}
+        optional = {attr.name for attr in signature.attr if attr.HasField("default_value")}
+        defaults = dict.fromkeys(optional - implied)
+        return apply_op(op_type, name=op_type[1:], **{**defaults, **filled})
 
     return case(op_type, build, *fed)
 
