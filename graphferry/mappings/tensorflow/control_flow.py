@@ -7,8 +7,8 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.formats.tensorflow.tensors import Function
-from graphferry.graph import Value
-from graphferry.graph.dtypes import BOOL
+from graphferry.graph import Shape, Value
+from graphferry.graph.dtypes import BOOL, INT32, DType
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.tensorflow.state import Site
 
@@ -72,4 +72,34 @@ def check(condition: Value, details: list[Value]) -> None:
 @tensorflow_op("CheckNumerics", "CheckNumericsV2")
 def check_numerics(x: Value, *, message: str) -> Value:
     ops.check(ops.is_finite(x), message.encode(errors="replace"), message="found NaN or infinity:")
+    return x
+
+
+tensorflow_op("ToBool")(_truth)
+
+
+@tensorflow_op("BatchFunction", limits="Each run is one batch, which is never padded or split.")
+def batched_call(
+    args: list[Any], captures: list[Any], *, f: Function, site: Site, **scheduling: Any
+) -> list[Any]:
+    """Its other attributes only say how a server gathers requests into batches."""
+    return site.call(f, [*args, *captures])
+
+
+@tensorflow_op("DeviceIndex")
+def device_index(*, device_names: tuple[str, ...]) -> Value:
+    """Chooses the branch that was written for a CPU, or else the default one."""
+    return ops.constant([*device_names, "CPU"].index("CPU"), INT32)
+
+
+@tensorflow_op("FakeParam")
+def unused_output(*, dtype: DType | str, shape: Shape) -> Any:
+    """Fills a branch's place for a result that only the other branch's gradient reads."""
+    if isinstance(dtype, str):
+        return _KEPT_FOR_GRADIENT
+    return ops.broadcast_to(ops.zero(dtype), [size or 0 for size in shape or ()])
+
+
+@tensorflow_op("Print", ignores=["message", "first_n", "summarize"], limits="Nothing is printed.")
+def unprinted(x: Any, details: list[Any]) -> Any:
     return x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -149,3 +150,11 @@ def dilation(x: Value, w: Value, *, strides: Ints, rates: Ints, padding: str) ->
     # TensorFlow starts from the lowest finite number, and keeps whatever is greater: never NaN.
     floor = ops.lowest_finite(x.dtype)
     return ops.reduce_max(ops.select(inside & (sums > floor), sums, floor), (3, 4))
+
+
+@tensorflow_op("ExtractVolumePatches")
+def extract_volume_patches(x: Value, *, ksizes: Ints, strides: Ints, padding: str) -> Value:
+    window, geometry = spatial(ksizes, "NDHWC", "ksizes"), _geometry(strides, (), padding)
+    patches = gather_windows(x, window, ops.zero(x.dtype), **geometry)
+    sizes = ops.shape_of(patches)
+    return ops.reshape(patches, [*sizes[:4], math.prod(window) * sizes[-1]])

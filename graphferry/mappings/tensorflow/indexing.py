@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ from graphferry.graph import Shape, Value
 from graphferry.graph.dtypes import INT64, DType, highest, is_float, lowest
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.table import choice
+from graphferry.mappings.tensorflow.shapes import strided_slice
 
 TENSOR_SCATTERS = {
+    "ScatterNdNonAliasingAdd": "add",
     "TensorScatterAdd": "add",
     "TensorScatterMax": "max",
     "TensorScatterMin": "min",
@@ -222,3 +225,71 @@ def dynamic_stitch(indices: list[Value], data: list[Value]) -> Value:
     )
     blank = ops.filled_rows(ops.zero(rows.dtype), ops.segment_count(ids), rows, ids)
     return scatter(blank, ops.expand_dims(ids, -1), rows, "update")
+
+
+@tensorflow_op("Reverse", limits="The axes must be constant.")
+def reverse_flagged(x: Value, flags: Value) -> Value:
+    chosen = flags.static("the axes to reverse")
+    return ops.reverse(
+        ops.ensure_rank(x, len(chosen)), [n for n, flag in enumerate(chosen) if flag]
+    )
+
+
+@tensorflow_op("UnravelIndex")
+def unravel_index(positions: Value, sizes: Value) -> Value:
+    wide, sizes = ops.cast(positions, INT64), ops.cast(ops.ensure_rank(sizes, 1), INT64)
+    ops.check(sizes > 0, sizes, message="the sizes must be positive:")
+    ops.check((wide >= 0) & (wide < ops.reduce_prod(sizes)), message="an index is out of range")
+    return ops.cast(ops.move_axis(ops.unravel_positions(wide, sizes), -1, 0), positions.dtype)
+
+
+@tensorflow_op("TensorStridedSliceUpdate")
+def assign_slice(
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    update: Value,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Value:
+    places = strided_slice(
+        ops.reshape(ops.arange(0, ops.size_of(x), 1), ops.shape_of(x)),
+        *(begin, end, strides),
+        begin_mask=begin_mask,
+        end_mask=end_mask,
+        ellipsis_mask=ellipsis_mask,
+        new_axis_mask=new_axis_mask,
+        shrink_axis_mask=shrink_axis_mask,
+    )
+    update = ops.reshape(ops.broadcast_to(update, ops.shape_of(places)), [ops.size_of(places)])
+    flat = ops.scatter_nd(ops.flatten(x), ops.flatten(places)[:, None], update)
+    return ops.reshape(flat, ops.shape_of(x))
+
+
+def _require_same_axes(source: str, target: str) -> None:
+    if len(source) not in (4, 5) or sorted(set(source)) != sorted(target):
+        raise GraphFerryError(f"{source!r} and {target!r} are not two orders of 4 or 5 axes")
+
+
+@tensorflow_op("DataFormatDimMap")
+def map_axes(axes: Value, *, src_format: str, dst_format: str) -> Value:
+    _require_same_axes(src_format, dst_format)
+    table = ops.constant([*map(dst_format.index, src_format)], axes.dtype)
+    return ops.gather(table, axes % len(src_format))
+
+
+@tensorflow_op("DataFormatVecPermute", limits="The length of the vector must be known.")
+def permute_sizes(x: Value, *, src_format: str, dst_format: str) -> Value:
+    """A vector that is shorter by two holds only the spatial axes."""
+    _require_same_axes(src_format, dst_format)
+    count = ops.size_of(x, 0).static("the length of the vector")
+    if count == len(src_format) - 2:
+        src_format, dst_format = (re.sub("[NC]", "", text) for text in (src_format, dst_format))
+    if count != len(src_format):
+        raise GraphFerryError(f"{x.type} does not have an entry for each axis of {src_format}")
+    return ops.gather(x, [*map(src_format.index, dst_format)])

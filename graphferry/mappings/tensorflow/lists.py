@@ -236,3 +236,8 @@ def array_split(array: TensorArray, x: Value, lengths: Value, flow: Value) -> Va
     ops.check(fits, message="the array must have one place for each length")
     array.slot.write(ops.sequence_split(x, lengths))
     return flow
+
+
+@tensorflow_op("TensorListScatter")
+def scatter_v1(x: Value, indices: Value, shape: Value) -> Value:
+    return scatter(x, indices, shape, ops.constant(0, INT32))

@@ -114,3 +114,26 @@ def set_operation(a: Value, b: Value, *, set_operation: str) -> tuple[Value, Val
     places, extent = ops.ragged_to_sparse([ops.row_splits(ops.segment_sizes(kept // base, sets))])
     indices = ops.concat(ops.unravel_positions(places[:, 0], batch), places[:, 1:], axis=1)
     return indices, ops.gather(members, kept % base), ops.concat(batch, extent[1:])
+
+
+@tensorflow_op(
+    "ApproxTopK",
+    ignores=["recall_target", "reduction_input_size_override"],
+    limits="The result is exact, as on a CPU. aggregate_to_topk=False is refused.",
+)
+def approximate_top_k(
+    x: Value, *, k: int, reduction_dimension: int, is_max_k: bool, aggregate_to_topk: bool
+) -> tuple[Value, Value]:
+    choice(aggregate_to_topk, {True: None}, "aggregate_to_topk")
+    values, indices = ops.top_k(x, k, reduction_dimension, is_max_k)
+    return values, ops.cast(indices, INT32)
+
+
+@tensorflow_op("NearestNeighbors")
+def nearest_neighbors(points: Value, centres: Value, k: Value) -> tuple[Value, Value]:
+    """The indices of the nearest centres, and their squared distances."""
+    points, centres = ops.ensure_rank(points, 2), ops.ensure_rank(centres, 2)
+    products = points @ ops.matrix_transpose(centres)
+    distances = ops.squared_norm(points, 1, True) - 2 * products + ops.squared_norm(centres, 1)
+    nearest, indices = ops.top_k(distances, ops.minimum(k, ops.size_of(centres, 0)), largest=False)
+    return indices, nearest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import INT32, DType
+from graphferry.graph.dtypes import FLOAT32, INT32, DType
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.tensorflow.layout import (
     from_channels_last,
@@ -49,3 +49,9 @@ def bias_add(x: Value, bias: Value, *, data_format: str = "NHWC") -> Value:
         ones = ops.broadcast_to(1, [ops.rank_of(x) - 2])
         return x + ops.reshape(bias, ops.concat([-1], ones))
     return from_channels_last(to_channels_last(x, data_format, x.rank) + bias, data_format)
+
+
+@tensorflow_op("SparseMatMul", ignores=["a_is_sparse", "b_is_sparse"])
+def mostly_zero_matmul(a: Value, b: Value, *, transpose_a: bool, transpose_b: bool) -> Value:
+    a, b = ops.cast(a, FLOAT32), ops.cast(b, FLOAT32)
+    return matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)

@@ -9,7 +9,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, highest, is_narrow_float, lowest
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT32, DType, highest, is_narrow_float, lowest
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.table import choice
 from graphferry.ops.rules import normalize_axis
@@ -169,3 +169,50 @@ def dequantize(
     else:
         y = (ops.cast(x, FLOAT32) - first) * step + low
     return ops.cast(y, dtype)
+
+
+@tensorflow_op("UniformQuantize")
+def uniform_quantize(
+    x: Value,
+    scales: Value,
+    zeros: Value,
+    *,
+    Tout: DType,
+    quantization_axis: int,
+    quantization_min_val: int,
+    quantization_max_val: int,
+) -> Value:
+    ops.check(scales > 0, message="the scales must be positive")
+    scales, zeros = (_per_slice(each, x, quantization_axis) for each in (scales, zeros))
+    levels = ops.cast(ops.floor(x * (1 / scales) + 0.5), INT32) + zeros
+    return ops.cast(ops.clip(levels, quantization_min_val, quantization_max_val), Tout)
+
+
+@tensorflow_op("UniformDequantize", ignores=["quantization_min_val", "quantization_max_val"])
+def uniform_dequantize(x: Value, scales: Value, zeros: Value, *, quantization_axis: int) -> Value:
+    ops.check(scales > 0, message="the scales must be positive")
+    scales, zeros = (_per_slice(each, x, quantization_axis) for each in (scales, zeros))
+    return ops.cast(ops.cast(x, INT32) - zeros, scales.dtype) * scales
+
+
+@tensorflow_op("QuantizeAndDequantizeV3", limits="num_bits must be constant.")
+def round_trip_v3(
+    x: Value,
+    low: Value,
+    high: Value,
+    bits: Value,
+    *,
+    signed_input: bool,
+    range_given: bool,
+    narrow_range: bool,
+    axis: int,
+) -> Value:
+    return tensorflow_op.mappings["QuantizeAndDequantizeV2"][-1].function(
+        *(x, low, high),
+        signed_input=signed_input,
+        num_bits=bits.static("num_bits"),
+        range_given=range_given,
+        round_mode="HALF_TO_EVEN",
+        narrow_range=narrow_range,
+        axis=axis,
+    )

@@ -16,7 +16,7 @@ tensorflow_op.renames({"Reshape": ops.reshape, "Tile": ops.tile, "Range": ops.ar
 
 
 @tensorflow_op("Identity", op=ops.identity)
-@tensorflow_op("RefIdentity", "Snapshot", "DeepCopy")
+@tensorflow_op("RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst")
 @tensorflow_op("Copy", "CopyHost", ignores=["tensor_name", "debug_ops_spec"])
 @tensorflow_op("PreventGradient", ignores=["message"])
 @tensorflow_op("IdentityN")

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import INT64
+from graphferry.graph.dtypes import FLOAT64, INT64
 from graphferry.mappings import tensorflow_op
 
 tensorflow_op.renames(
@@ -65,3 +67,28 @@ def sparse_softmax_cross_entropy(logits: Value, labels: Value) -> tuple[Value, V
     is_label = ops.equal(labels[:, None], ops.arange(0, ops.size_of(logits, 1), 1))
     gradient = ops.exp(log_shares) - ops.cast(is_label, loss.dtype)
     return ops.cast(loss, logits.dtype), ops.cast(gradient, logits.dtype)
+
+
+@tensorflow_op("BesselI0")
+def bessel_i0(x: Value) -> Value:
+    return ops.exp(abs(x)) * ops.bessel_i0e(x)
+
+
+@tensorflow_op("BesselI1")
+def bessel_i1(x: Value) -> Value:
+    return ops.exp(abs(x)) * ops.bessel_i1e(x)
+
+
+@tensorflow_op("Ndtri")
+def normal_quantile(p: Value) -> Value:
+    """Found in the nearer tail, where `erfinv(2 * p - 1)` would lose a small `p` to rounding."""
+    wide = ops.cast(p, FLOAT64)
+    tail = ops.minimum(wide, 1 - wide)
+    # Newton's method on the logarithm of the tail, which is concave, from beyond the root.
+    log_tail = ops.log(tail)
+    x = ops.sqrt(-2 * log_tail)
+    for _ in range(7):
+        log_mass = ops.log(ops.erfc(x * math.sqrt(0.5)) / 2)
+        x += (log_mass - log_tail) * ops.exp(log_mass + x * x / 2) * math.sqrt(math.tau)
+    x = ops.select(ops.equal(tail, 0), math.inf, ops.select(ops.equal(tail, 0.5), 0, x))
+    return ops.cast(ops.select(wide < 0.5, -x, x), p.dtype)

@@ -114,6 +114,8 @@ UPDATES: dict[tuple[str, str], Update] = {
     ("ScatterNdUpdate", "ResourceScatterNdUpdate"): _at_coordinates("update"),
     ("ScatterNdAdd", "ResourceScatterNdAdd"): _at_coordinates("add"),
     ("ScatterNdSub", "ResourceScatterNdSub"): _at_coordinates("add", ops.neg),
+    ("ScatterNdMin", "ResourceScatterNdMin"): _at_coordinates("min"),
+    ("ScatterNdMax", "ResourceScatterNdMax"): _at_coordinates("max"),
 }
 for names, update in UPDATES.items():
     tensorflow_op(*names, ignores=["use_locking"])(_in_place(update))
@@ -133,3 +135,11 @@ def gather_nd(variable: Variable | Value, indices: Value) -> Value:
 @tensorflow_op("VariableShape")
 def shape(variable: Variable | Value, *, out_type: DType) -> Value:
     return ops.cast(ops.shape_of(read(variable)), out_type)
+
+
+@tensorflow_op("StridedSliceAssign", "ResourceStridedSliceAssign")
+def assign_to_slice(variable: Variable | Value, *operands: Value, **attrs: Any) -> Any:
+    updated = tensorflow_op.mappings["TensorStridedSliceUpdate"][-1].apply(
+        [read(variable), *operands], attrs, implied=("T", "Index")
+    )
+    return _assigned(variable, updated)
