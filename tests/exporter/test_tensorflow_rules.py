@@ -69,14 +69,21 @@ def test_samples(name, tmp_path):
                 trial.model.save(tmp_path / "model.pb")
 
 
-# Unknown sizes take the longer way through most rules, and the samples cover static shapes too.
+def is_quick(name, shapes):
+    """Unknown sizes take the longer way through most rules, and the samples cover static shapes.
+
+    The families left out are long chains of ops that other cases export.
+    """
+    is_chain = name.startswith(("eight_bit-", "fused-", "gradients-", "uncommon-", "xla-"))
+    return shapes == CASES[name].shapes[:2][-1] and not is_chain
+
+
 @pytest.mark.parametrize(
     ("name", "shapes"),
     [
-        pytest.param(name, shapes, marks=[] if shapes == forms[-1] else [pytest.mark.exhaustive])
+        pytest.param(name, shapes, marks=[] if is_quick(name, shapes) else [pytest.mark.exhaustive])
         for name, case in CASES.items()
-        for forms in [case.shapes[:2]]
-        for shapes in forms
+        for shapes in case.shapes[:2]
     ],
 )
 def test_parity_cases(name, shapes, tmp_path):

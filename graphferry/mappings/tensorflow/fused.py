@@ -187,6 +187,29 @@ def layer_norm(x: Value, scale: Value, offset: Value, *, epsilon: float) -> Valu
     return ops.layer_norm(x, ops.cast(scale, x.dtype), ops.cast(offset, x.dtype), -1, epsilon)
 
 
+@tensorflow_op("_MklFusedInstanceNorm")
+def instance_norm(
+    x: Value,
+    scale: Value,
+    offset: Value,
+    *,
+    reduction_axes: Ints,
+    fused_ops: Sequence[str],
+    epsilon: float,
+    leakyrelu_alpha: float,
+) -> Value:
+    shape = [1 if axis in reduction_axes else -1 for axis in range(1, x.ndim)]
+    scale, offset = (ops.cast(ops.reshape(each, shape), x.dtype) for each in (scale, offset))
+    mean, variance = ops.moments(x, reduction_axes, keepdims=True)
+    y = (x - mean) * ops.rsqrt(variance + epsilon) * scale + offset
+    return _apply_fused(y, [], fused_ops, epsilon, leakyrelu_alpha)
+
+
+@tensorflow_op("_TensorToHashBucketFast")
+def hash_integers(x: Value, *, num_buckets: int) -> Value:
+    return ops.string_hash_bucket(ops.as_string(x, "%d"), num_buckets)
+
+
 @tensorflow_op("_UnaryOpsComposition")
 def unary_composition(x: Value, *, op_names: Sequence[str]) -> Value:
     for name in op_names:

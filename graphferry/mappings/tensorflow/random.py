@@ -13,6 +13,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from graphferry.mappings import tensorflow_op
+from graphferry.mappings.tensorflow.state import Variable
 from graphferry.ops.random import Seed
 
 _STATEFUL: dict[str, Any] = {
@@ -21,6 +22,7 @@ _STATEFUL: dict[str, Any] = {
 }
 _PHILOX, _AUTO_SELECT = 1, 3
 _ONLY_PHILOX = "Only the Philox algorithm is supported, as in TensorFlow on a CPU."
+_BLOCKS_PER_DRAW = 256
 _SCRAMBLING_KEY = 0x02461E293EC8F720
 
 
@@ -197,3 +199,17 @@ def stateless_multinomial(
     shape = [ops.size_of(logits, 0), ops.ensure_rank(count, 0)]
     draws = _uniform(shape, *key_and_counter(seed), dtype=FLOAT64)
     return ops.cast(ops.choose_classes(logits, draws), output_dtype)
+
+
+@tensorflow_op("RngReadAndSkip", limits=_ONLY_PHILOX)
+def read_and_skip(generator: Variable, alg: Value, count: Value) -> Value:
+    """The state of a `tf.random.Generator`: a counter of two words, which advances, and a key."""
+    is_philox = ops.equal(alg, _PHILOX) | ops.equal(alg, _AUTO_SELECT)
+    ops.check(is_philox, alg, message="only the Philox algorithm is supported, not")
+    state = ops.ensure_shape(generator.slot.read(), (3,))
+    old = state[0]
+    new = old + ops.cast(ops.scalar(count), INT64) * _BLOCKS_PER_DRAW
+    # The low word is unsigned, so it overflows where it passes from negative to positive.
+    carry = ops.cast((old < 0) & (new >= 0), INT64)
+    generator.slot.write(ops.stack([new, state[1] + carry, state[2]]))
+    return state

@@ -112,6 +112,23 @@ CASES = [
             B, *tf.nn.moments(tf.constant(B), [1], keepdims=True), NORM[1], NORM[0], 0.01
         ),
     ).using(ranked_only=True),
+    unfused(
+        raw(
+            "_MklFusedInstanceNorm",
+            x=X,
+            gamma=BIAS[:3],
+            beta=BIAS[1:],
+            reduction_axes=[1, 2],
+            fused_ops=["Relu"],
+            epsilon=0.01,
+        ),
+        lambda: tf.nn.relu(
+            tf.nn.batch_normalization(
+                X, *tf.nn.moments(tf.constant(X), [1, 2], keepdims=True), BIAS[1:], BIAS[:3], 0.01
+            )
+        ),
+    ).using(ranked_only=True),
+    raw("_TensorToHashBucketFast", input=np.int64([0, -7, 2**40]), num_buckets=1000),
     raw("_UnaryOpsComposition", x=A, op_names=["Square", "Log1p", "Round", "Neg", "Elu"]),
     raw("FusedPadConv2D", input=X[:1], paddings=WIDTHS, filter=W, mode="REFLECT", **SAME),
     # TensorFlow's kernel reads the cached rows of one image for the next.

@@ -69,7 +69,18 @@ def unused_output(x):
     return tf.raw_ops.If(**given, then_branch=taken, else_branch=other)[0]
 
 
+def generated(state):
+    variable = tf.raw_ops.VarHandleOp(dtype=state.dtype, shape=[3], shared_name="generator")
+    step, states = tf.raw_ops.AssignVariableOp(resource=variable, value=state), []
+    for _ in range(3):
+        with tf.control_dependencies([step]):
+            step = tf.raw_ops.RngReadAndSkip(resource=variable, alg=1, delta=5)
+        states.append(step)
+    return states
+
+
 CASES = [
+    case("RngReadAndSkip", generated, np.int64([-2000, 4, 9])),
     least_squares(TALL),
     least_squares(floats(3, 5)),
     least_squares(np.concatenate([TALL, TALL], -1), fast=False),
@@ -108,7 +119,7 @@ CASES = [
         padding="SAME",
     ),
     raw("SparseMatMul", a=X[0], b=X[1], transpose_a=True, a_is_sparse=True),
-    raw("ApproxTopK", input=X, k=2),
+    ranked("ApproxTopK", input=X, k=2),
     # Only XLA runs this form.
     ranked("ApproxTopK", input=X[0], k=2, reduction_dimension=0, is_max_k=False).using(
         reference=lambda x: [tf.sort(x, 0)[:2], tf.argsort(x, 0)[:2]]
