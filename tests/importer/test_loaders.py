@@ -2,17 +2,20 @@
 
 import shutil
 import struct
+from dataclasses import replace
 
 import cramjam
 import numpy as np
 import pytest
 
 import graphferry as gf
+from graphferry.formats.registry import FORMATS
 from graphferry.formats.tensorflow.bundle import Bundle
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.sstable import MAGIC, masked_crc, read_table
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
+from graphferry.importer.tensorflow.worker import start
 from tests.arrays import assert_close, floats
 from tests.mappings.tensorflow.harness import tf
 
@@ -107,9 +110,9 @@ def product(use_resource=False):
     return x, tf.matmul(x, w, name="y")
 
 
-def with_a_default_init_op(folder):
+def with_a_default_init_op(folder, use_resource=False):
     def build(options):
-        x, y = product()
+        x, y = product(use_resource)
         words = v1.placeholder(tf.string, [None], "words")
         table = v1.lookup.StaticHashTable(v1.lookup.KeyValueTensorInitializer(["fig"], [7]), -1)
         local = v1.Variable(3.0, collections=[v1.GraphKeys.LOCAL_VARIABLES])
@@ -149,7 +152,6 @@ def with_only_a_list_of_variables(folder):
     path = with_a_default_init_op(folder)
     saved = message("SavedModel").FromString((path / "saved_model.pb").read_bytes())
     saved.meta_graphs[0].ClearField("saver_def")
-    del saved.meta_graphs[0].collection_def["savers"].bytes_list.value[:]
     del saved.meta_graphs[0].collection_def["savers"]
     (path / "saved_model.pb").write_bytes(saved.SerializeToString())
     return path
@@ -240,6 +242,16 @@ def test_functions_stand_in_for_missing_signatures(tmp_path):
     assert model.inputs["x"].shape == (None, 4)
     assert_same(model.run(FEEDS), loaded(tf.constant(X), tf.constant(WORDS)))
     assert gf.load(path, signature="double/1")([4]).tolist() == [8]
+
+
+def test_a_table_is_filled_by_an_object_that_no_function_captures(tmp_path):
+    module = tf.Module()
+    module.old = tf.saved_model.load(str(with_a_default_init_op(tmp_path, use_resource=True)))
+    serve = module.old.signatures["serving_default"]
+    module.__call__ = tf.function(lambda x, words: serve(x=x, words=words), input_signature=SPECS)
+    module.other = tf.function(lambda: 1, input_signature=[])
+    tf.saved_model.save(module, tmp_path / "new", {})
+    assert gf.load(tmp_path / "new", outputs=["ids"]).run(FEEDS)["ids"].tolist() == [-1, 7]
 
 
 def test_a_saved_model_with_nothing_to_call_is_refused(tmp_path):
@@ -346,6 +358,11 @@ def test_a_big_endian_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     "save", [*SAVED_MODELS, without_a_signature, in_steps, in_the_first_format]
 )
-def test_the_reference_sets_the_model_up_in_the_same_way(save, tmp_path):
+def test_the_reference_sets_the_model_up_in_the_same_way(save, tmp_path, monkeypatch):
+    # In this process, so that TensorFlow starts only once. It changes the working folder.
+    monkeypatch.chdir(tmp_path)
+    for name in ("saved_model", "checkpoint"):
+        references = [replace(FORMATS[name].references[0], start=start)]
+        monkeypatch.setitem(FORMATS, name, replace(FORMATS[name], references=references))
     is_checkpoint = (path := save(tmp_path)) == tmp_path
     assert gf.verify(path, outputs=["output"] if is_checkpoint else None).ok

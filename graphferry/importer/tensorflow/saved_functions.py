@@ -26,8 +26,7 @@ def add_signatures(meta_graph: Any) -> None:
             signatures[name] = builder.signature(name, function)
     if not signatures:
         return
-    initializer = builder.add("initialize", "NoOp", [f"^{name}" for name in builder.initializers])
-    signatures[INIT_SIGNATURE] = {"outputs": {INIT_SIGNATURE: {"name": initializer}}}
+    signatures[INIT_SIGNATURE] = {"outputs": {INIT_SIGNATURE: {"name": builder.add_init_op()}}}
     for field in ("saver_def", "signature_def", "asset_file_def", "collection_def"):
         meta_graph.ClearField(field)
     meta_graph.graph_def.ClearField("node")
@@ -77,7 +76,7 @@ class _CallBuilder(GraphEditor):
         self._functions = {f.signature.name: f for f in graph.library.function}
         self._tensors: dict[int, str | None] = {}
         """What stands for each object; `None` if it is being built, or could not be."""
-        self.initializers: list[str] = []
+        self._initializers: list[str] = []
 
     def signature(self, name: str, trace: str) -> dict[str, Any]:
         """Add a call of `trace` on placeholders. The result is the fields of its SignatureDef."""
@@ -106,6 +105,14 @@ class _CallBuilder(GraphEditor):
             "inputs": {key: {"name": f"{node}:0"} for key, node in inputs.items()},
             "outputs": {key: {"name": f"{call}:{port}"} for port, key in enumerate(outputs)},
         }
+
+    def add_init_op(self) -> str:
+        """For every resource, since one that nothing captures may fill a table by its shared name."""
+        for number, node in enumerate(self._objects.nodes):
+            if node.HasField("resource"):
+                with suppress_refusal():
+                    self._tensor(number)
+        return self.add("initialize", "NoOp", [f"^{name}" for name in self._initializers])
 
     def _function(self, name: str) -> Any:
         if name not in self._functions:
@@ -150,7 +157,7 @@ class _CallBuilder(GraphEditor):
             return self.add_strings(f"asset_{number}", f"assets/{filename}")
         if node.HasField("resource"):
             handle = self._tensors[number] = self._call_method(number, "_create_resource")
-            self.initializers.append(self._call_method(number, "_initialize"))
+            self._initializers.append(self._call_method(number, "_initialize"))
             return handle
         return None
 
