@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphferry.errors import GraphFerryError
-from graphferry.formats.protobuf import holds
+from graphferry.formats.sniffing import holds
 from graphferry.graph.dtypes import DType, is_narrow_float
 
 if TYPE_CHECKING:

@@ -152,7 +152,6 @@ def with_only_a_list_of_variables(folder):
     path = with_a_default_init_op(folder)
     saved = message("SavedModel").FromString((path / "saved_model.pb").read_bytes())
     saved.meta_graphs[0].ClearField("saver_def")
-    del saved.meta_graphs[0].collection_def["savers"]
     (path / "saved_model.pb").write_bytes(saved.SerializeToString())
     return path
 

@@ -146,8 +146,8 @@ class _CallBuilder(GraphEditor):
     def _rebuilt(self, number: int, node: Any) -> str | None:
         if node.HasField("variable"):
             variable = node.variable
-            attrs = {"dtype": {"type": variable.dtype}, "shape": {"shape": variable.shape}}
-            name = self.add(variable.name or "Variable", "VarHandleOp", **attrs)
+            dtype, shape = {"type": variable.dtype}, {"shape": variable.shape}
+            name = self.add(variable.name or "Variable", "VarHandleOp", dtype=dtype, shape=shape)
             self.protos[name].attr["shared_name"].s = name.encode()
             return name
         if node.HasField("constant") and node.constant.operation in self.protos:
