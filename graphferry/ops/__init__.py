@@ -23,8 +23,11 @@ from graphferry.ops.ctc import *
 from graphferry.ops.detection import *
 from graphferry.ops.distances import *
 from graphferry.ops.elementwise import *
+from graphferry.ops.encodings import *
 from graphferry.ops.examples import *
+from graphferry.ops.hashing import *
 from graphferry.ops.image_decoding import *
+from graphferry.ops.image_encoding import *
 from graphferry.ops.images import *
 from graphferry.ops.indexing import *
 from graphferry.ops.late_binding import *
@@ -47,6 +50,7 @@ from graphferry.ops.sequence_gradients import dense_gradient as dense_gradient
 from graphferry.ops.sequence_gradients import gradient_type as gradient_type
 from graphferry.ops.sequence_gradients import zero_gradient as zero_gradient
 from graphferry.ops.sequences import *
+from graphferry.ops.serialization import *
 from graphferry.ops.shapes import *
 from graphferry.ops.signal import *
 from graphferry.ops.sparse import *

@@ -59,3 +59,32 @@ def ragged_to_sparse(nested_splits: Sequence[Value]) -> tuple[Value, Value]:
         coordinates = ops.concat(ops.gather(coordinates, rows), ops.expand_dims(columns, 1), axis=1)
         sizes.append(ops.maximum(ops.reduce_max(lengths), 0))
     return coordinates, ops.integers(sizes)
+
+
+def checked_rows(splits: Value, count: Value) -> Value:
+    """The row of each of `count` values, provided that `splits` divides just that many."""
+    splits = ops.ensure_rank(ops.cast(splits, "int64"), 1)
+    fits = ops.equal(splits[0], 0) & ops.equal(splits[-1], count)
+    ops.check(
+        fits & ops.reduce_all(row_lengths(splits) >= 0),
+        message="row splits must rise from zero to the number of values",
+    )
+    return rows_and_columns(splits)[0]
+
+
+def compress_rows(kept: Value, *tensors: Value) -> list[Value]:
+    """The rows of each tensor for which the vector `kept` is true."""
+    positions = ops.flatten(ops.nonzero(kept))
+    return [ops.gather(x, positions, wrap=False) for x in tensors]
+
+
+def group_coordinates(coordinates: Value) -> tuple[Value, Value]:
+    """The distinct rows of a matrix in row-major order, and which of them each row is."""
+    distinct, _, groups, _ = ops.unique(coordinates, ascending=True)
+    return distinct, groups
+
+
+def sort_by(keys: Value, *tensors: Value) -> list[Value]:
+    """The rows of each tensor in the order of the vector `keys`, with ties left as they are."""
+    order = ops.argsort(keys)
+    return [ops.gather(x, order, wrap=False) for x in tensors]

@@ -39,7 +39,7 @@ _FORMAT = re.compile(r"%([-+ 0#]?)(\d*)(?:\.(\d+))?([defgs])")
 _INTEGER = re.compile(rb"\s*[-+]?\d+\s*")
 
 
-def _each(function: Callable[[Any], Any], x: Array, dtype: DType = STRING) -> Array:
+def map_elements(function: Callable[[Any], Any], x: Array, dtype: DType = STRING) -> Array:
     return np.fromiter(map(function, x.ravel().tolist()), dtype, x.size).reshape(x.shape)
 
 
@@ -68,13 +68,15 @@ def _per_string(name: str, result: DType, **attrs: Any) -> Declaration:
 @_per_string("string_length", INT64, utf8=True)
 def string_length(x: Array, /, utf8: bool = False) -> Array:
     """The number of bytes or, with `utf8`, of characters."""
-    return _each((lambda s: len(s.translate(None, _CONTINUATION_BYTES))) if utf8 else len, x, INT64)
+    return map_elements(
+        (lambda s: len(s.translate(None, _CONTINUATION_BYTES))) if utf8 else len, x, INT64
+    )
 
 
 @_per_string("string_lower", STRING, utf8=True)
 def string_lower(x: Array, /, utf8: bool = False) -> Array:
     """Only ASCII letters change, unless `utf8`, which also replaces invalid bytes by U+FFFD."""
-    return _each(
+    return map_elements(
         (lambda s: s.decode(errors="replace").lower().encode()) if utf8 else bytes.lower, x
     )
 
@@ -82,7 +84,7 @@ def string_lower(x: Array, /, utf8: bool = False) -> Array:
 @_per_string("string_upper", STRING)
 def string_upper(x: Array, /, utf8: bool = False) -> Array:
     """See `string_lower`."""
-    return _each(
+    return map_elements(
         (lambda s: s.decode(errors="replace").upper().encode()) if utf8 else bytes.upper, x
     )
 
@@ -90,7 +92,7 @@ def string_upper(x: Array, /, utf8: bool = False) -> Array:
 @_per_string("string_strip", STRING)
 def string_strip(x: Array, /) -> Array:
     """Remove ASCII whitespace from both ends."""
-    return _each(bytes.strip, x)
+    return map_elements(bytes.strip, x)
 
 
 @_per_string("string_hash_bucket", INT64, buckets=7)
@@ -118,7 +120,7 @@ def _compiled(pattern: str, longest: bool = False) -> Any:
 def regex_full_match(x: Array, /, pattern: str) -> Array:
     """Whether the RE2 `pattern` matches the whole of each string."""
     regex = _compiled(pattern)
-    return _each(lambda s: regex.fullmatch(s) is not None, x, BOOL)
+    return map_elements(lambda s: regex.fullmatch(s) is not None, x, BOOL)
 
 
 @_per_string("regex_replace", STRING, pattern="(a)|b*", rewrite=r"<\1\\>")
@@ -151,7 +153,7 @@ def regex_replace(x: Array, /, pattern: str, rewrite: str, every: bool = True) -
                 break
         return b"".join([*parts, text[at:]])
 
-    return _each(replace, x)
+    return map_elements(replace, x)
 
 
 def _substring_types(x: Value, start: Value, length: Value, utf8: bool) -> TensorType:
@@ -296,7 +298,7 @@ def as_string(x: Array, /, format: str) -> Array:
         word = f"{sign}{abs(item)}".encode()
         return word.ljust(width) if flag == "-" else word.rjust(width)
 
-    return _each(write, x)
+    return map_elements(write, x)
 
 
 def _number_types(x: Value, dtype: DType) -> TensorType:
@@ -327,4 +329,4 @@ def string_to_number(x: Array, /, dtype: DType) -> Array:
             pass
         raise GraphFerryError(f"cannot read {text!r:.60} as {dtype_name(dtype)}")
 
-    return _each(read, x, dtype)
+    return map_elements(read, x, dtype)

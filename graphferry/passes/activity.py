@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from graphferry import ops
 from graphferry.errors import GraphFerryError, at_node
 from graphferry.graph import Graph, Node, NoGradient, Value
-from graphferry.graph.dtypes import is_inexact
+from graphferry.graph.dtypes import STRING, is_inexact
 from graphferry.graph.regions import flows
 from graphferry.graph.types import tensor_type
 
@@ -25,6 +25,10 @@ def is_continuous(value: Value) -> bool:
     return is_inexact(tensor_type(value.type).dtype)
 
 
+def _is_text(value: Value) -> bool:
+    return bool(tensor_type(value.type).dtype == STRING)
+
+
 def refusal(node: Node, absent: NoGradient) -> GraphFerryError:
     error = GraphFerryError(
         f"{node.op.name} has no gradient: {absent.reason}; "
@@ -39,6 +43,9 @@ def _spread(graph: Graph, varying: set[Value]) -> None:
             continue
         if not node.subgraphs:
             varying.update(filter(is_continuous, node.outputs))
+            # A serialised tensor still holds its floats, whose gradient must not pass for zero.
+            if node.op is ops.serialize_tensor or varying & set(filter(_is_text, node.inputs)):
+                varying.update(filter(_is_text, node.outputs))
             continue
         while entered := {b for a, b in flows(node) if a in varying} - varying:
             varying |= entered

@@ -66,6 +66,13 @@ ONNX = [
     Refusal("decode_wav decode_image decode_image_stream parse_example", _NOT_IN_ONNX),
     Refusal(_CODECS, _NOT_IN_ONNX),
     Refusal("regex_tokenize murmur_hash3", _NOT_IN_ONNX),
+    Refusal(
+        "string_fingerprint murmur_hash_bucket sip_hash_bucket string_bytes encode_base64 "
+        "decode_base64 decompress unicode_decode unicode_encode split_csv serialize_tensor "
+        "parse_tensor encode_png encode_jpeg",
+        _NOT_IN_ONNX,
+        _has_results,
+    ),
     Refusal("svd eigh", _NOT_IN_ONNX),
     Refusal(
         "string_length string_lower string_upper string_strip substring string_hash_bucket "

@@ -1,4 +1,4 @@
-"""TensorFlow's ops that decode, recolour and draw on images."""
+"""TensorFlow's ops that decode, encode, recolour and draw on images."""
 
 from __future__ import annotations
 
@@ -83,3 +83,44 @@ def decode_jpeg(
         fast_dct=fast,
         smooth_chroma=fancy_upscaling,
     )
+
+
+@tensorflow_op(
+    "EncodePng",
+    op=ops.encode_png,
+    limits="Where Python has zlib-ng, the same pixels may give other bytes.",
+)
+def encode_png(images: Value, *, compression: int) -> Value:
+    return ops.encode_png(images, compression)
+
+
+@tensorflow_op("EncodeJpeg", op=ops.encode_jpeg)
+def encode_jpeg(
+    image: Value,
+    *,
+    format: str,
+    quality: int,
+    progressive: bool,
+    optimize_size: bool,
+    chroma_downsampling: bool,
+    density_unit: str,
+    x_density: int,
+    y_density: int,
+    xmp_metadata: str,
+) -> Value:
+    channels = choice(format, {"": None, "grayscale": 1, "rgb": 3}, "format")
+    return ops.encode_jpeg(
+        ops.ensure_shape(image, (None, None, channels)),
+        quality,
+        progressive=progressive,
+        optimize=optimize_size,
+        subsample=chroma_downsampling,
+        density=(x_density, y_density),
+        unit=density_unit,
+        xmp=xmp_metadata,
+    )
+
+
+@tensorflow_op("EncodeJpegVariableQuality")
+def encode_jpeg_at(image: Value, quality: Value) -> Value:
+    return ops.encode_jpeg(image, ops.ensure_rank(quality, 0))

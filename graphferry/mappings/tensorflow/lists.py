@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphferry import ops
+from graphferry.errors import GraphFerryError
 from graphferry.graph import SequenceType, Shape, Value
-from graphferry.graph.dtypes import INT32, INT64, DType
+from graphferry.graph.dtypes import INT32, INT64, STRING, DType
 from graphferry.graph.types import merge_shapes
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.tensorflow.state import Site, Slot
@@ -79,12 +80,16 @@ def _leading_sizes(items: Value, fallback: Any) -> Value:
 
 
 @tensorflow_op("EmptyTensorList", limits="The maximum length is not enforced.")
-def empty_list(shape: Value, most: Value, *, element_dtype: DType) -> Value:
-    return ops.sequence_empty(dtype=element_dtype, shape=_partial_shape(shape))
+def empty_list(shape: Value, most: Value, *, element_dtype: DType | str) -> Value:
+    """A variant element is a packed ragged or sparse tensor, which we hold as a string."""
+    if isinstance(element_dtype, str) and element_dtype != "variant":
+        raise GraphFerryError("a list of resources is not supported")
+    dtype = STRING if isinstance(element_dtype, str) else element_dtype
+    return ops.sequence_empty(dtype=dtype, shape=_partial_shape(shape))
 
 
 @tensorflow_op("TensorListReserve")
-def reserve(shape: Value, length: Value, *, element_dtype: DType) -> Value:
+def reserve(shape: Value, length: Value, *, element_dtype: DType | str) -> Value:
     return ops.sequence_resize(empty_list(shape, length, element_dtype=element_dtype), length)
 
 

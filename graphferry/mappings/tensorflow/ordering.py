@@ -88,34 +88,6 @@ def bucketize(x: Value, *, boundaries: tuple[float, ...]) -> Value:
     return upper_bound(ops.constant(boundaries, x.dtype), x, out_type=INT32)
 
 
-@tensorflow_op("DenseToDenseSetOperation", ignores=["validate_indices"])
-def set_operation(a: Value, b: Value, *, set_operation: str) -> tuple[Value, Value, Value]:
-    """The last axis holds the sets. The result is sparse, with each set in ascending order."""
-    rules = {
-        "a-b": lambda in_a, in_b: ~in_b,
-        "b-a": lambda in_a, in_b: ~in_a,
-        "intersection": ops.boolean_and,
-        "union": ops.boolean_or,
-    }
-    keeps = choice(set_operation.lower(), rules, "set_operation")
-    batch = ops.shape_of(a)[:-1]
-    fits = ops.equal(ops.rank_of(a), ops.rank_of(b))
-    fits = fits & ops.reduce_all(ops.equal(batch, ops.shape_of(b)[:-1]))
-    ops.check(fits, message="the shapes must match in all but the last axis")
-    sets, both = ops.reduce_prod(batch), ops.concat(a, b, axis=-1)
-    members, _, codes, _ = ops.unique(ops.flatten(both), ascending=True)
-    # One number for each pair of a set and a member, which sorts as the pair does.
-    base, width = ops.maximum(ops.size_of(members), 1), ops.size_of(a, -1)
-    codes = ops.reshape(codes, [sets, ops.size_of(both, -1)])
-    pairs = ops.expand_dims(ops.arange(0, sets, 1), 1) * base + codes
-    found = ops.unique(ops.flatten(pairs), ascending=True)[0]
-    chosen = keeps(ops.is_in(found, pairs[:, :width]), ops.is_in(found, pairs[:, width:]))
-    kept = ops.gather_nd(found, ops.nonzero(chosen))
-    places, extent = ops.ragged_to_sparse([ops.row_splits(ops.segment_sizes(kept // base, sets))])
-    indices = ops.concat(ops.unravel_positions(places[:, 0], batch), places[:, 1:], axis=1)
-    return indices, ops.gather(members, kept % base), ops.concat(batch, extent[1:])
-
-
 @tensorflow_op(
     "ApproxTopK",
     ignores=["recall_target", "reduction_input_size_override"],

@@ -56,6 +56,13 @@ def fill_empty_rows(indices: Value, values: Value, shape: Value, default: Value)
     return [ops.gather(every, order), ops.gather(filled, order), is_empty, moved_to]
 
 
+@tensorflow_op("RaggedFillEmptyRows")
+def fill_empty_ragged_rows(rows: Value, values: Value, count: Value, default: Value) -> list[Value]:
+    indices = ops.ensure_rank(rows, 1)[:, None]
+    indices, *rest = fill_empty_rows(indices, values, ops.reshape(count, [1]), default)
+    return [indices[:, 0], *rest]
+
+
 @tensorflow_op("RaggedRange")
 def ragged_range(starts: Value, limits: Value, deltas: Value, *, Tsplits: DType) -> list[Value]:
     ops.check(ops.not_equal(deltas, 0), message="the step of a range cannot be zero")

@@ -89,6 +89,16 @@ def hash_bucket(x: Value, *, num_buckets: int) -> Value:
     return ops.string_hash_bucket(x, num_buckets)
 
 
+@tensorflow_op("StringToHashBucket", op=ops.murmur_hash_bucket)
+def murmur_hash_bucket(x: Value, *, num_buckets: int) -> Value:
+    return ops.murmur_hash_bucket(x, num_buckets)
+
+
+@tensorflow_op("StringToHashBucketStrong", op=ops.sip_hash_bucket)
+def sip_hash_bucket(x: Value, *, num_buckets: int, key: Sequence[int]) -> Value:
+    return ops.sip_hash_bucket(x, num_buckets, key)
+
+
 @tensorflow_op("StaticRegexFullMatch", op=ops.regex_full_match)
 def static_full_match(x: Value, *, pattern: str) -> Value:
     return ops.regex_full_match(x, pattern)

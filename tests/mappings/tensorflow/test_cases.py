@@ -49,8 +49,8 @@ def test_a_feed_for_a_placeholder_with_a_computed_default_is_never_ignored():
 
 
 def test_every_mapped_op_has_a_case():
-    # It needs a file beside the model, so it is compared in test_saved_models.py.
-    covered = {"InitializeTableFromTextFileV2"}
+    # They need a file beside the model, so they are compared in test_saved_models.py.
+    covered = {"InitializeTableFromTextFileV2", "InitializeTableFromTextFile"}
     for case in all_cases().values():
         if not case.fails:
             graph_def = case.graph()[0].as_graph_def()
