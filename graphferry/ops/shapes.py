@@ -83,7 +83,8 @@ def _reshape_types(x: Value, shape: Value) -> TensorType:
     if total is not None and rest is not None:
         if total % rest if -1 in sizes and rest else total != rest:
             raise GraphFerryError(f"cannot reshape {x.type} to {format_shape(sizes)}")
-        return TensorType(x.dtype, _resolved(sizes, x.dims))
+        if None not in x.dims:  # an empty tensor has a size even if some of its axes are open
+            return TensorType(x.dtype, _resolved(sizes, x.dims))
     return TensorType(x.dtype, [None if size == -1 else size for size in sizes])
 
 
