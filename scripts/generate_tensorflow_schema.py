@@ -5,8 +5,10 @@ Run it with the TensorFlow release to follow: `python scripts/generate_tensorflo
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf import descriptor_pb2
 from google.protobuf.descriptor import FileDescriptor
@@ -70,10 +72,20 @@ def cpu_kernels() -> bytes:
     return kernel_def_pb2.KernelList(kernel=listed).SerializeToString(deterministic=True)
 
 
+def unicode_scripts() -> str:
+    """Where the script changes from one code point to the next, and the script of each run."""
+    codes = np.arange(-1, 0x110001, dtype=np.int32)
+    scripts = tf.strings.unicode_script(codes).numpy()
+    changes = np.flatnonzero(np.diff(scripts)) + 1
+    table = [codes[changes].tolist(), scripts[[0, *changes]].tolist()]
+    return json.dumps(table, separators=(",", ":")) + "\n"
+
+
 if __name__ == "__main__":
     (FOLDER / "messages.binpb").write_bytes(message_definitions())
     (FOLDER / "ops.binpb").write_bytes(op_signatures())
     (FOLDER / "kernels.binpb").write_bytes(cpu_kernels())
+    (FOLDER / "scripts.json").write_text(unicode_scripts())
     (FOLDER / "release.py").write_text(
         '"""Written by scripts/generate_tensorflow_schema.py, with the .binpb files here."""\n\n'
         f'TENSORFLOW_VERSION = "{tf.__version__}"\n'

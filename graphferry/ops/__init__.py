@@ -30,6 +30,7 @@ from graphferry.ops.image_decoding import *
 from graphferry.ops.image_encoding import *
 from graphferry.ops.images import *
 from graphferry.ops.indexing import *
+from graphferry.ops.jpeg_windows import *
 from graphferry.ops.late_binding import *
 from graphferry.ops.linalg import *
 from graphferry.ops.linear_quantization import *
@@ -38,6 +39,7 @@ from graphferry.ops.normalization import *
 from graphferry.ops.optionals import *
 from graphferry.ops.ordering import *
 from graphferry.ops.pooling import *
+from graphferry.ops.printing import *
 from graphferry.ops.products import *
 from graphferry.ops.quantization import *
 from graphferry.ops.random import *

@@ -28,7 +28,9 @@ def _check_size(height: int, width: int, frames: int = 1) -> None:
     check_limit("constant_bytes", 16 * frames * height * width, "the memory to decode the image")
 
 
-def _jpeg(data: bytes, channels: int, shrink: int, fast_dct: bool, smooth_chroma: bool) -> Array:
+def jpeg_pixels(
+    data: bytes, channels: int, shrink: int, fast_dct: bool, smooth_chroma: bool
+) -> Array:
     import simplejpeg
 
     height, width, space, _ = simplejpeg.decode_jpeg_header(data)
@@ -157,7 +159,7 @@ def decode_image(
         raise GraphFerryError("an image is decoded from a scalar string")
     data = contents.item()
     if data.startswith(b"\xff\xd8\xff"):
-        pixels = _jpeg(data, channels, shrink, fast_dct, smooth_chroma)
+        pixels = jpeg_pixels(data, channels, shrink, fast_dct, smooth_chroma)
     else:
         pixels = _lossless(data, channels, dtype != _UINT8, animation)
     if dtype == FLOAT32:

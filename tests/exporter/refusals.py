@@ -69,7 +69,8 @@ ONNX = [
     Refusal(
         "string_fingerprint murmur_hash_bucket sip_hash_bucket string_bytes encode_base64 "
         "decode_base64 decompress unicode_decode unicode_encode split_csv serialize_tensor "
-        "parse_tensor encode_png encode_jpeg",
+        "parse_tensor encode_png encode_jpeg jpeg_shape decode_jpeg_window summarize "
+        "parse_feature_lists",
         _NOT_IN_ONNX,
         _has_results,
     ),

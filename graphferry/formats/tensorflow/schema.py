@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,3 +47,10 @@ def cpu_kernels() -> dict[str, list[dict[str, Any]]]:
         allowed = {each.name: each.allowed_values.list.type for each in kernel.constraint}
         kernels.setdefault(kernel.op, []).append(allowed)
     return kernels
+
+
+@cache
+def unicode_scripts() -> list[list[int]]:
+    """The code points at which the script changes, and ICU's number for each run around them."""
+    table: list[list[int]] = json.loads((_FOLDER / "scripts.json").read_text())
+    return table

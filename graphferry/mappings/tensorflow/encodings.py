@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
+from graphferry.formats.tensorflow.schema import unicode_scripts
 from graphferry.graph import Value
-from graphferry.graph.dtypes import BOOL, INT64, STRING, DType, is_complex
+from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING, DType, is_complex
 from graphferry.mappings import tensorflow_op
 from graphferry.mappings.table import choice
 
@@ -194,3 +195,9 @@ def transcode(
     is_bad = ops.equal(codes, _MALFORMED) | (codes < 0x20 * replace_control_characters)
     texts = _encoded(codes, counts, is_bad, errors, replacement_char, output_encoding)
     return ops.reshape(texts, ops.shape_of(x))
+
+
+@tensorflow_op("UnicodeScript")
+def script(codes: Value) -> Value:
+    starts, scripts = (ops.constant(column, INT32) for column in unicode_scripts())
+    return ops.gather(scripts, ops.searchsorted(starts, codes, right=True), wrap=False)

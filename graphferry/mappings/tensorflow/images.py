@@ -13,6 +13,8 @@ _DECODING = (
     "colour PNG at full depth; colour PNG with a gamma, read as grey; GIF that clears its frames; "
     "BMP other than grey or 24-bit."
 )
+_FAST_DCT = {"": True, "INTEGER_FAST": True, "INTEGER_ACCURATE": False}
+_RECOVERY = ["try_recover_truncated", "acceptable_fraction"]
 _DEFAULT_COLORS = [
     [1, 1, 0, 1],
     [0, 0, 1, 1],
@@ -66,23 +68,54 @@ def decode_png(contents: Value, *, channels: int, dtype: DType) -> Value:
     return ops.decode_image(contents, channels, dtype, "refuse", fast_dct=True)
 
 
-@tensorflow_op(
-    "DecodeJpeg", ignores=["try_recover_truncated", "acceptable_fraction"], limits=_DECODING
-)
+@tensorflow_op("DecodeJpeg", ignores=_RECOVERY, limits=_DECODING)
 def decode_jpeg(
     contents: Value, *, channels: int, ratio: int, fancy_upscaling: bool, dct_method: str
 ) -> Value:
-    fast = choice(
-        dct_method, {"": True, "INTEGER_FAST": True, "INTEGER_ACCURATE": False}, "dct_method"
-    )
     return ops.decode_image(
         contents,
         channels,
         animation="refuse",
         shrink=ratio,
-        fast_dct=fast,
+        fast_dct=choice(dct_method, _FAST_DCT, "dct_method"),
         smooth_chroma=fancy_upscaling,
     )
+
+
+@tensorflow_op("DecodeBmp", limits=_DECODING)
+def decode_bmp(contents: Value, *, channels: int) -> Value:
+    return ops.decode_image(contents, channels, animation="refuse", fast_dct=True)
+
+
+@tensorflow_op("DecodeGif", limits=_DECODING)
+def decode_gif(contents: Value) -> Value:
+    frames = ops.decode_image(contents, 3, animation="stack", fast_dct=True)
+    return ops.reshape(frames, [-1, ops.size_of(frames, -3), ops.size_of(frames, -2), 3])
+
+
+@tensorflow_op("ExtractJpegShape", op=ops.jpeg_shape)
+def jpeg_shape(contents: Value, *, output_type: DType) -> Value:
+    return ops.cast(ops.jpeg_shape(contents), output_type)
+
+
+@tensorflow_op(
+    "DecodeAndCropJpeg",
+    op=ops.decode_jpeg_window,
+    ignores=_RECOVERY,
+    limits="The ratio must be 1. A CMYK or truncated JPEG is refused when it is met.",
+)
+def decode_and_crop_jpeg(
+    contents: Value,
+    window: Value,
+    *,
+    channels: int,
+    ratio: int,
+    fancy_upscaling: bool,
+    dct_method: str,
+) -> Value:
+    choice(ratio, {1: None}, "ratio")
+    fast = choice(dct_method, _FAST_DCT, "dct_method")
+    return ops.decode_jpeg_window(contents, window, channels, fast, fancy_upscaling)
 
 
 @tensorflow_op(

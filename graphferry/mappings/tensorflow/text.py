@@ -1,4 +1,4 @@
-"""TensorFlow's ops that join tokens."""
+"""TensorFlow's ops that join tokens, and that format tensors."""
 
 from __future__ import annotations
 
@@ -86,3 +86,16 @@ def ngrams(
     owners = ops.concat(*rows)
     result_splits = ops.row_splits(ops.segment_sizes(owners, batch))
     return ops.sort_by(owners, ops.concat(*grams))[0], ops.cast(result_splits, splits.dtype)
+
+
+@tensorflow_op("StringFormat", limits="Complex numbers are refused.")
+def string_format(
+    inputs: Sequence[Value], *, template: str, placeholder: str, summarize: int
+) -> Value:
+    pieces = template.split(placeholder) if placeholder else []
+    if len(pieces) != len(inputs) + 1:
+        raise GraphFerryError("the template needs one placeholder for each input")
+    text = ops.constant(pieces[0])
+    for x, piece in zip(inputs, pieces[1:], strict=True):
+        text = text + ops.summarize(x, summarize) + piece
+    return text

@@ -14,6 +14,7 @@ from graphferry.graph.dtypes import BOOL, STRING, Array, is_integer
 from graphferry.graph.rewrite import decomposed
 from graphferry.graph.traits import COUNT, POSITIVE, SIZE, Within
 from graphferry.graph.types import static_size, tensor_type
+from graphferry.parity.inputs.encoded import texts_for
 from graphferry.parity.inputs.records import Feature, features_of
 
 
@@ -28,13 +29,17 @@ class Domain:
     """What the entries of a shape must multiply to."""
     features: tuple[tuple[Feature, Domain], ...] = ()
     """What a `tf.Example` record holds."""
+    texts: tuple[bytes, ...] = ()
+    """Strings to choose from, where few others would be accepted."""
 
     def __and__(self, other: Domain) -> Domain:
         low = max(self.low, other.low)
         high = max(low, min(self.high, other.high))
         features = {feature.key: (feature, of) for feature, of in other.features + self.features}
         traits, product = self.traits | other.traits, self.product or other.product
-        return Domain(low, high, traits, product, tuple(features.values()))
+        return Domain(
+            low, high, traits, product, tuple(features.values()), self.texts or other.texts
+        )
 
     def allows(self, values: Array) -> Array:
         """Which of `values` lie within the bounds. NaN does."""
@@ -80,6 +85,8 @@ def _trace(graph: Graph, found: dict[Value, Domain]) -> None:
         if node.op is ops.parse_example:
             features = tuple((f, found.get(f.values, Domain())) for f in features_of(node, graph))
             demands = [(node.inputs[0], replace(_with("record"), features=features))]
+        if texts := texts_for(node, graph):
+            demands.append((node.inputs[0], Domain(texts=texts)))
         for value, domain in demands:
             found[value] = found.get(value, domain) & domain
 
@@ -91,7 +98,8 @@ def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, 
             pairs = zip(region.arguments(node.inputs), region.graph.inputs, strict=True)
             yield from ((outer, found[inner]) for outer, inner in pairs if inner in found)
     elif node.outputs and (domain := found.get(node.outputs[0])) and node.op is not ops.shape_of:
-        if _keeps_values(node):
+        # A string that is marked as base64 is drawn as what it encodes.
+        if _keeps_values(node) or node.op is ops.decode_base64:
             yield node.inputs[0], domain
         elif node.op.moves:
             parts = (node.inputs[position] for position in node.op.moved(len(node.inputs)))

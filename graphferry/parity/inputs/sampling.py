@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import enum
 import io
 import math
@@ -91,6 +92,8 @@ def draw(
         return _records(shape, domain, style, random, vocabulary)
     if dtype == STRING:
         choices = np.array(_strings(domain, style, random, vocabulary), STRING)
+        if "base64" in domain.traits:
+            choices = np.array([base64.urlsafe_b64encode(text) for text in choices], STRING)
         return random.choice(choices, count).reshape(shape)
     if style in (Style.COUNTING, Style.ONES, Style.ZEROS):
         data = np.arange(count) if style is Style.COUNTING else np.full(count, style is Style.ONES)
@@ -247,13 +250,17 @@ def _factors(product: int, count: int, random: np.random.Generator) -> Array:
 def _strings(
     domain: Domain, style: Style, random: np.random.Generator, vocabulary: Sequence[bytes]
 ) -> Sequence[bytes]:
+    if domain.texts:
+        return domain.texts
     file = io.BytesIO()
     if "image" in domain.traits:
         from PIL import Image
 
-        # TensorFlow's decoders each read every format, and this one has only one right answer.
+        # Most of TensorFlow's decoders read every format, and a PNG has only one right answer.
         pixels = _scaled(np.dtype("uint8"), (48, 64, 3), Domain(), Style.PIXELS, random)
-        Image.fromarray(pixels.astype(np.uint8)).save(file, "PNG")
+        Image.fromarray(pixels.astype(np.uint8)).save(
+            file, "JPEG" if "jpeg" in domain.traits else "PNG"
+        )
         return [file.getvalue()]
     if "sound" in domain.traits:
         peak = {Style.EDGES: 30, Style.OFFSETS: 2**15}.get(style, 9000)

@@ -135,3 +135,22 @@ def encode_jpeg(
         y_density=density[1],
         xmp_metadata=xmp,
     )
+
+
+@exports(ops.jpeg_shape)
+def jpeg_shape(contents: Value) -> Value:
+    return node("ExtractJpegShape", contents, output_type=INT64)
+
+
+@exports(ops.decode_jpeg_window)
+def decode_jpeg_window(
+    contents: Value, window: Value, channels: int, fast_dct: bool, smooth_chroma: bool
+) -> Value:
+    method = "INTEGER_FAST" if fast_dct else "INTEGER_ACCURATE"
+    attrs = {"channels": channels, "fancy_upscaling": smooth_chroma, "dct_method": method}
+    return node("DecodeAndCropJpeg", contents, ops.cast(window, INT32), **attrs)
+
+
+@exports(ops.summarize)
+def summarize(x: Value, edge_items: int) -> Value:
+    return node("StringFormat", [x], template="%s", summarize=edge_items)

@@ -1,4 +1,4 @@
-"""Reading serialised `Example` records."""
+"""Reading serialised `Example` and `SequenceExample` records."""
 
 from __future__ import annotations
 
@@ -9,13 +9,19 @@ from graphferry.exporter.targets import Inexpressible
 from graphferry.exporter.tensorflow.nodes import exports, node
 from graphferry.formats.tensorflow.schema import message
 from graphferry.graph import TensorType, Value, constant
-from graphferry.graph.dtypes import INT64, STRING, DType, as_array, as_dtype, zeros
+from graphferry.graph.dtypes import BOOL, INT64, STRING, DType, as_array, as_dtype, zeros
 
 _MARKS = {"string": ("bytes_list", b"1"), "float32": ("float_list", 1), "int64": ("int64_list", 1)}
 
 
 def _filler(dtype: DType, fill: int) -> Value:
     return constant(b"1" * fill if dtype == STRING else fill, dtype)
+
+
+def _require_plain(keys: Sequence[str]) -> None:
+    is_text = all(key.encode(errors="replace").decode() == key for key in keys)
+    if len(set(keys)) < len(keys) or not is_text:
+        raise Inexpressible("the keys must be distinct, and valid UTF-8")
 
 
 def _parse(
@@ -50,10 +56,7 @@ def parse_example(
 
     So each record is parsed again, behind one that has a mark for every key.
     """
-    if len(set(keys)) < len(keys) or any(
-        key.encode(errors="replace").decode() != key for key in keys
-    ):
-        raise Inexpressible("the keys must be distinct, and valid UTF-8")
+    _require_plain(keys)
     marks = message("Example")()
     for key, dtype in zip(keys, dtypes, strict=True):
         field, mark = _MARKS[dtype]
@@ -74,4 +77,35 @@ def parse_example(
         has_mark = ops.reduce_any(ops.not_equal(padded, ops.zero(padded.dtype)), 1)
         counts = ops.select(ops.equal(counts, 0) & has_mark, -1, counts)
         results += [values, ops.reshape(counts, ops.shape_of(records))]
+    return results
+
+
+def _parse_lists(records: Value, keys: Sequence[str], dtypes: Sequence[str]) -> Sequence[Value]:
+    """Each key's values, then each key's splits into records, then each key's splits into steps."""
+    none, types = constant(zeros(0, STRING)), list(map(as_dtype, dtypes))
+    parsed: Sequence[Value] = node(
+        "ParseSequenceExampleV2",
+        *(records, *[none] * 6, constant(as_array(list(keys))), constant(zeros(0, BOOL)), []),
+        feature_list_ragged_value_types=types,
+        feature_list_ragged_split_types=[INT64] * len(keys),
+        result=[TensorType(dtype, [None]) for dtype in (*types, *[INT64] * 2 * len(keys))],
+    )
+    return parsed
+
+
+@exports(ops.parse_feature_lists)
+def parse_feature_lists(records: Value, keys: Sequence[str], dtypes: Sequence[str]) -> list[Value]:
+    """A list is missing where it gains a step from a record that is put before its own."""
+    _require_plain(keys)
+    marks = message("SequenceExample")()
+    for key in keys:
+        marks.feature_lists.feature_list[key].feature.add()
+    flat, count = ops.flatten(records), len(keys)
+    marked = constant(as_array([marks.SerializeToString(deterministic=True)])) + flat
+    plain, again = (_parse_lists(x, keys, dtypes) for x in (flat, marked))
+    results = []
+    for at in range(count):
+        steps, with_mark = (ops.row_lengths(parsed[count + at]) for parsed in (plain, again))
+        steps = ops.reshape(ops.select(with_mark > steps, -1, steps), ops.shape_of(records))
+        results += [plain[at], ops.row_lengths(plain[2 * count + at]), steps]
     return results

@@ -1,11 +1,13 @@
 import gzip
+import io
 import zlib
 
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 from graphferry.graph.dtypes import as_array
-from tests.arrays import bools, complexes, floats, ints, strings
+from tests.arrays import awkward, bools, complexes, floats, ints, strings
 from tests.mappings.tensorflow.cases.shapes import i32, scalar
 from tests.mappings.tensorflow.harness import case, raw
 
@@ -33,7 +35,54 @@ def round_trip(x):
     return tf.io.serialize_tensor(x), tf.io.parse_tensor(tf.io.serialize_tensor(x), x.dtype)
 
 
+def image_file(pixels, format, **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, format, **options)
+    return as_array(file.getvalue())
+
+
+NOISE = ints(37, 50, 3, low=0, high=256, dtype=np.uint8)
+
+
+def cropped(subsampling, window, **attrs):
+    contents = image_file(NOISE, "JPEG", subsampling=subsampling)
+    return raw("DecodeAndCropJpeg", contents=contents, crop_window=i32(*window), **attrs)
+
+
+def formatted(summarize, *inputs):
+    return raw(
+        "StringFormat", inputs=list(inputs), template="a %s," * len(inputs), summarize=summarize
+    )
+
+
 CASES = [
+    cropped("4:2:0", [0, 16, 37, 18]),
+    cropped("4:2:0", [5, 3, 20, 44], dct_method="INTEGER_ACCURATE"),
+    cropped("4:2:2", [17, 32, 4, 4]),
+    cropped("4:2:0", [17, 16, 4, 6], fancy_upscaling=False),
+    cropped("4:2:0", [30, 0, 8, 4]).using(fails="not inside"),
+    raw("ExtractJpegShape", contents=image_file(NOISE[..., 0], "JPEG")),
+    raw("DecodeBmp", contents=image_file(NOISE[:3, :5], "BMP")),
+    *(raw("DecodeGif", contents=image_file(NOISE[:3, :5], format)) for format in ("GIF", "PNG")),
+    raw("UnicodeScript", input=np.arange(-1, 0x110001, 1, np.int32)),
+    formatted(
+        2,
+        ints(5, 1, 6),
+        BYTES[:12],
+        BYTES[3, ...],
+        strings("é'\"\\\n"),
+        bools(4),
+        ints(2, 0),
+        ints(0),
+    ),
+    formatted(
+        -1,
+        awkward(16),
+        floats(2, dtype=np.float64),
+        floats(2, dtype=np.float16),
+        ints(dtype=np.int8),
+    ),
+    formatted(0, ints(), ints(2, 2)),
     raw("StringToHashBucket", string_tensor=BYTES, num_buckets=2**62 + 1),
     raw("StringToHashBucketStrong", input=BYTES, num_buckets=2**62 + 1, key=[-3, 2**40]),
     *(raw("EncodeBase64", input=BYTES, pad=pad) for pad in (False, True)),
