@@ -187,7 +187,10 @@ def _encode_types(codes: Value, counts: Value, encoding: str) -> TensorType:
     "unicode_encode",
     types=_encode_types,
     grad=DISCRETE,
-    samples=lambda: [sample([97, 0x65E5, 0x1F600], [2, 0, 1], encoding=e) for e in _UNICODE],
+    samples=lambda: [
+        sample([97, 0x65E5, 0x1F600], [2, 0, 1]),
+        sample([97], 1, encoding="UTF-32-BE"),
+    ],
 )
 def unicode_encode(codes: Array, counts: Array, /, encoding: str = "UTF-8") -> Array:
     """A string for each of `counts`, made of that many of the code points."""

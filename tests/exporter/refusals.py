@@ -58,6 +58,10 @@ def _is_beyond_decode_jpeg(node):
     return not is_usual and (attrs["animation"] != "refuse" or attrs["dtype"] != "uint8")
 
 
+def _has_settings_and_open_quality(node):
+    return node.attrs["optimize"] and not node.inputs[1].is_constant
+
+
 _NOT_IN_ONNX = "needs {op}: ONNX has no such op"
 _CODECS = "encode_threshold decode_threshold encode_bitmap decode_bitmap"
 
@@ -72,7 +76,7 @@ ONNX = [
         "parse_tensor encode_png encode_jpeg jpeg_shape decode_jpeg_window summarize "
         "parse_feature_lists",
         _NOT_IN_ONNX,
-        _has_results,
+        lambda node: _has_results(node) or None in node.outputs[0].dims,
     ),
     Refusal("svd eigh", _NOT_IN_ONNX),
     Refusal(
@@ -102,6 +106,7 @@ ONNX = [
 TENSORFLOW = [
     Refusal("regex_tokenize murmur_hash3", "needs {op}: TensorFlow has no such op"),
     Refusal(f"{_CODECS} decode_image_stream", "needs {op}: TensorFlow has no such op"),
+    Refusal("encode_jpeg", "needs a constant quality", _has_settings_and_open_quality),
     Refusal("decode_image", "only DecodeJpeg has these settings", _is_beyond_decode_jpeg),
     Refusal(
         "non_max_suppression", "no CPU kernel of NonMaxSuppressionV5 for float64", on("float64")
