@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
+import numpy as np
+
 from graphferry.graph import TensorType, Value, primitive
 from graphferry.graph.dtypes import FLOAT64, STRING, Array, as_array, is_float
 from graphferry.ops.rules import DISCRETE, floats, ints, require, sample
@@ -22,7 +24,7 @@ def _element(x: Array) -> bytes:
     # The usual number of digits if that gives the value back, and otherwise all that it may need.
     dtype, usual, most = (FLOAT64, 15, 17) if x.dtype == FLOAT64 else ("float32", 6, 9)
     short = b"%.*g" % (usual, item)
-    return short if as_array(float(short)).astype(dtype) == item else b"%.*g" % (most, item)
+    return short if np.array(float(short), dtype).item() == item else b"%.*g" % (most, item)
 
 
 def _nested(x: Array, edge: int, depth: int) -> bytes:

@@ -84,7 +84,7 @@ def decode_jpeg(
 
 @tensorflow_op("DecodeBmp", limits=_DECODING)
 def decode_bmp(contents: Value, *, channels: int) -> Value:
-    return ops.decode_image(contents, channels, animation="refuse", fast_dct=True)
+    return ops.decode_image(contents, channels, fast_dct=True)
 
 
 @tensorflow_op("DecodeGif", limits=_DECODING)

@@ -32,7 +32,9 @@ def test_generated_inputs_suit_a_decoder(name):
 
 def test_a_gradient_through_packed_rows_is_refused_and_not_zero():
     model = all_cases()["variants-mapped_rows-1"].load()
-    loss = gf.trace(lambda x: model(x, np.int64([0, 3, 5]))[0], x=gf.TensorType("float32", [5, 2]))
+    loss = gf.trace(
+        lambda x: model(x, np.int64([0, 3, 3, 5]))[0], x=gf.TensorType("float32", [5, 2])
+    )
     with refused("has no gradient"):
         gf.grad(loss, wrt=["x"])
 
@@ -101,7 +103,7 @@ def test_keras_preprocessing_layers(tmp_path):
         layer.adapt(tf.constant(texts))
     by_number = [
         layers.Hashing(7, salt=[1, 2], output_mode="multi_hot"),
-        layers.CategoryEncoding(6, "count", sparse=True),
+        layers.CategoryEncoding(6, "count"),
         layers.Discretization([1, 3], output_mode="one_hot"),
     ]
     crossing = layers.HashedCrossing(9, output_mode="one_hot")
