@@ -113,9 +113,10 @@ def _search_types(
     "ctc_beam_search",
     types=_search_types,
     grad=NoGradient("it searches among sequences of labels"),
+    # In float32, since TensorFlow adds probabilities in that precision whatever their dtype.
     samples=lambda: [
-        sample(floats(5, 2, 4), np.array([5, 3]), width=4, paths=2),
-        sample(floats(6, 1, 3), np.array([6]), width=3, merge_repeated=True),
+        sample(floats(5, 2, 4).astype("float32"), np.array([5, 3]), width=4, paths=2),
+        sample(floats(6, 1, 3).astype("float32"), np.array([6]), width=3, merge_repeated=True),
     ],
     domain={1: SIZE},
     accuracy=ITERATIVE,

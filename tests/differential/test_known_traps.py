@@ -43,6 +43,11 @@ def fourth_moment_norm(x):
 
 TRAPS = {
     "box filter": (lambda x: ops.cast(box(x, 3) / 9, "uint8"), PIXELS),
+    "float64 factor that is 1 in float32": (
+        lambda x: ops.floor(x * (1 - 1e-10)),
+        ROWS.astype("float64"),
+    ),
+    "float64 offset that is 0 in float32": (lambda x: ops.log(1e-60 + x), np.float64([0, 1, 2])),
     "erosion": (lambda x: ops.equal(box(x, 7) / 49, 1), ONES),
     "quantiser": (lambda x: ops.rint(x @ WHOLE_WEIGHTS / 6), ROWS),
     "scale before a product": (lambda x: ops.floor(x / 3 @ np.eye(16, dtype="float32") * 3), ROWS),

@@ -11,10 +11,37 @@ from graphferry.graph.dtypes import is_float, is_integer
 from graphferry.passes.rounding import ARITHMETIC, PRODUCTS
 
 _SCALING = (ops.multiply, ops.divide)
+_NEUTRAL = {ops.add: 0, ops.subtract: 0, ops.multiply: 1, ops.divide: 1}
 
 
 def guard_against_optimiser(graph: Graph) -> Graph:
-    return _with_foldable_weights(insert_barriers(graph, _regroups, _miscompiles))
+    graph = insert_barriers(_with_small_changes_kept(graph), _regroups, _miscompiles)
+    return _with_foldable_weights(graph)
+
+
+def _with_small_changes_kept(graph: Graph) -> Graph:
+    """onnxruntime drops `x * (1 + 1e-10)` and `x + 1e-60`, since it reads the constant as float32.
+
+    Such a constant is therefore made to depend on `x`, which it replaces only where that is NaN.
+    """
+
+    def seems_neutral(node: Node, x: Value) -> bool:
+        if node.op not in _NEUTRAL or not x.is_constant or x.dtype != np.float64:
+            return False
+        if x.known.size != 1 or not 0 < abs(x.known.item() - _NEUTRAL[node.op]) < 1e-7:
+            return False
+        return bool(np.float32(x.known.item()) == _NEUTRAL[node.op])
+
+    def rule(node: Node, inputs: list[Value]) -> Value | None:
+        if not any(seems_neutral(node, x) for x in inputs):
+            return None
+        a, b = inputs
+        if seems_neutral(node, b):
+            return node.op(a, ops.select(ops.equal(a, a), b, a))
+        return node.op(ops.select(ops.equal(b, b), a, b), b)
+
+    is_needed = any(seems_neutral(node, x) for node in graph.walk() for x in node.inputs)
+    return rewrite(graph, rule, folds_weights=True) if is_needed else graph
 
 
 def _with_foldable_weights(graph: Graph) -> Graph:
