@@ -17,6 +17,28 @@ class GraphFerryError(Exception):
     """Whether the message already names the source node."""
     keeps_class = False
     """Whether callers catch this class by name, so that it must survive a change of message."""
+    stop_before: Sequence[str] = ()
+    """Tensors to ask for as outputs, so that what was refused is not needed."""
+    start_after: Sequence[str] = ()
+    """Tensors to cut, to the same end."""
+    other_outputs: Sequence[Sequence[str]] = ()
+    """Choices of outputs that need less of it, if not none."""
+
+
+class ChoiceNeeded(GraphFerryError):
+    """The file holds several models. The request's `field` must be one of `choices`."""
+
+    def __init__(self, message: str, field: str = "", choices: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.field, self.choices = field, choices
+
+
+class UnknownDtype(GraphFerryError):
+    """Neither the file nor the request gives a dtype to the input `name`."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class InternalError(GraphFerryError):
@@ -42,10 +64,6 @@ class NoOpNameFoundException(GraphFerryError):
     """
 
     names_node = True
-    stop_before: Sequence[str] = ()
-    """Tensors to ask for as outputs, so that those ops are not needed."""
-    start_after: Sequence[str] = ()
-    """Tensors to cut, to the same end."""
 
     def __init__(self, message: str, ops: Mapping[str, Sequence[str]] | None = None) -> None:
         super().__init__(message)

@@ -29,6 +29,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Inspection:
+    format: str
+    """Its name in the registry."""
     survey: Survey
     inputs: Mapping[str, Type]
     outputs: Sequence[Output]
@@ -39,17 +41,20 @@ def inspect(source: Any, request: Request) -> Inspection:
     with mapping_files():
         opened = open_source(source)
     survey = opened.survey(request := opened.explicit(request))
-    names = list(request.outputs or survey.outputs)
+    format, names = opened.format.name, list(request.outputs or survey.outputs)
     try:
         program = opened.translate(replace(request, outputs=names))
     except InternalError:
         raise
     except GraphFerryError as error:
         if len(names) == 1:
-            return Inspection(survey, survey.inputs, [Output(names[0], blocker=error)])
+            return Inspection(format, survey, survey.inputs, [Output(names[0], blocker=error)])
         tried = [_alone(opened, request, name) for name in names[:MOST_TRIED_ALONE]]
-        return Inspection(survey, survey.inputs, [*tried, *map(Output, names[MOST_TRIED_ALONE:])])
+        return Inspection(
+            format, survey, survey.inputs, [*tried, *map(Output, names[MOST_TRIED_ALONE:])]
+        )
     return Inspection(
+        format,
         survey,
         {name: value.type for name, value in program.input_values.items()},
         [Output(name, value.type) for name, value in program.output_values.items()],

@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 
+from graphferry.cli.advice import ARGUMENTS
 from graphferry.cli.bench import bench
 from graphferry.cli.convert import convert
 from graphferry.cli.inspect import inspect
@@ -35,6 +36,10 @@ def _terminate(*_: Any) -> None:
 
 class _Commands(click.Group):
     """Turns every failure into a message and an exit status."""
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        ctx.meta[ARGUMENTS] = args[1:]
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         if threading.current_thread() is threading.main_thread():

@@ -1,16 +1,19 @@
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphferry.cli import options
+from graphferry.cli import advice, options
 from graphferry.cli.printing import show, show_json, tell
 
 if TYPE_CHECKING:
+    from graphferry.exporter.options import Options
     from graphferry.parity.conversion import Conversion
+
+_WRITING = ("-o", "--format", "--opset", "--channels-first", "--strict")
+_CHECKING = ("--strict", "--input", "--seed", "--tolerance")
 
 
 @click.command()
@@ -56,25 +59,25 @@ def convert(
             "--no-verify skips the check that --strict, --input, --seed and --tolerance are for"
         )
 
-    from graphferry.cli.progress import showing_progress
     from graphferry.exporter.options import Options
     from graphferry.exporter.saving import check_destination
-    from graphferry.parity import conversion
+    from graphferry.parity.conversion import refuse_oversized
 
     wanted = Options(format, opset, channels_first)
     target = check_destination(destination, wanted)
-    conversion.refuse_oversized(choice.path, choice.request(), target)
-    model = choice.imported()
-    options.refuse_overwriting(destination, model, files)
-    if no_verify:
-        outcome = conversion.convert_unchecked(model.program, destination, wanted)
-    else:
-        feeds = options.given_feeds(files, model)
-        click.get_current_context().with_resource(showing_progress())
-        outcome = conversion.convert(
-            model, destination, wanted, feeds, strict=strict, tolerance=tolerance, seed=seed
+    with choice.advising(destination, wanted):
+        refuse_oversized(choice.path, choice.request(), target)
+        outcome = _converted(
+            choice,
+            destination,
+            wanted,
+            files,
+            no_verify,
+            strict=strict,
+            tolerance=tolerance,
+            seed=seed,
         )
-    next_steps = _next_steps(choice, files, seed, outcome)
+    next_steps = _next_steps(choice, destination, wanted, outcome)
     if as_json:
         show_json(
             {
@@ -100,25 +103,55 @@ def convert(
         raise SystemExit(1)
 
 
+def _converted(
+    choice: options.ModelChoice,
+    destination: Path,
+    wanted: Options,
+    files: options.InputFiles,
+    no_verify: bool,
+    **check: Any,
+) -> Conversion:
+    from graphferry.cli.progress import showing_progress
+    from graphferry.parity import conversion
+
+    model = choice.opened()
+    options.refuse_overwriting(destination, model, files)
+    if no_verify:
+        return conversion.convert_unchecked(model.program, destination, wanted)
+    feeds = options.given_feeds(files, model)
+    click.get_current_context().with_resource(showing_progress())
+    return conversion.convert(model, destination, wanted, feeds, **check)
+
+
 def _next_steps(
-    choice: options.ModelChoice, files: options.InputFiles, seed: int, outcome: Conversion
+    choice: options.ModelChoice, destination: Path, wanted: Options, outcome: Conversion
 ) -> list[str]:
     """What the user can do about a check that did not succeed."""
+    from graphferry.api.advice import Attempt
     from graphferry.parity.reports.report import Verdict
 
+    flags, steps = advice.typed_flags(), []
     if outcome.report is not None and outcome.report.unproven:
-        return [] if files else ["Inputs that the model is meant for may show more: give --input."]
+        hint = "Inputs that the model is meant for may show more: give --input."
+        return [] if "--input" in flags else [hint]
     if outcome.verdict is not Verdict.DIFFERS:
         return []
-    steps = ["To keep the file as it is, add --no-verify or a --tolerance that you accept."]
+
+    def step(purpose: str, name: str, flags: advice.Flags) -> None:
+        steps.extend([purpose, f"  {advice.command(name, choice.word, flags)}"])
+
     first = outcome.report.first_divergence if outcome.report is not None else None
     if first and first.own_error is not None:
-        words = [f"{name}={path}" if name else str(path) for name, path in files]
-        words = [word for text in words for word in ("--input", text)] or ["--seed", str(seed)]
-        command = ["graphferry", "verify", choice.word, *choice.words(), *words]
-        steps.insert(0, "The import is at fault. To save that node as a case for a bug report:")
-        steps.insert(1, "  " + shlex.join([*command, "--reproducer", "reproducer"]))
-    if first and first.reads:
-        cut = shlex.join(word for name in first.reads for word in ("--output", name))
-        steps.insert(-1, f"To convert what comes before {first.node!r}, give {cut}.")
+        reading = {flag: texts for flag, texts in flags.items() if flag not in _WRITING}
+        purpose = "The import is at fault. To save that node as a case for a bug report:"
+        step(purpose, "verify", reading | {"--reproducer": ["reproducer"]})
+    if first and first.reads and (search := advice.search_in(choice.path)):
+        whole = Attempt(choice.request(), destination, wanted)
+        before = whole.asking(outputs=list(first.reads))
+        if (way := search.in_same_format(before)) and way.size:
+            changes = advice.changed_flags(flags, whole, way)
+            step(f"To convert what comes before {first.node!r}:", "convert", flags | changes)
+    unchecked = {flag: texts for flag, texts in flags.items() if flag not in _CHECKING}
+    purpose = "To keep the file as it is, give a --tolerance that you accept, or skip the check:"
+    step(purpose, "convert", unchecked | {"--no-verify": [None]})
     return steps

@@ -1,18 +1,21 @@
 from __future__ import annotations
 
-import shlex
 import textwrap
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from graphferry.cli import options
+from graphferry.cli import advice, options
 from graphferry.cli.printing import show, show_json, show_table
 from graphferry.errors import NoOpNameFoundException, counted
 
 if TYPE_CHECKING:
     from graphferry.api.inspection import Inspection, Output
+
+_LARGEST_CHECKED = 32 * 2**20
+"""In bytes. The next command is not tried on a larger model, so that a look stays quick."""
 
 
 @click.command()
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 def inspect(choice: options.ModelChoice, graph: bool, as_json: bool) -> None:
     """Show a model's inputs, outputs and ops, and what to do next."""
     from graphferry.api import inspection
+    from graphferry.formats.advice import without_hints
 
     if graph:
         text = str(choice.imported().program)
@@ -28,7 +32,7 @@ def inspect(choice: options.ModelChoice, graph: bool, as_json: bool) -> None:
     found = inspection.inspect(choice.path, choice.request())
     survey = found.survey
     op_counts = dict(sorted(survey.op_counts.items(), key=lambda item: (-item[1], item[0])))
-    next_command = shlex.join(["graphferry", *_next_words(choice, found)])
+    next_command = _next_command(choice, found)
     if as_json:
         show_json(
             {
@@ -59,7 +63,7 @@ def inspect(choice: options.ModelChoice, graph: bool, as_json: bool) -> None:
     blocked: dict[str, list[str]] = {}
     for output in found.outputs:
         if output.blocker:
-            blocked.setdefault(str(output.blocker), []).append(repr(output.name))
+            blocked.setdefault(without_hints(str(output.blocker)), []).append(repr(output.name))
     for blocker, names in blocked.items():
         show(f"\nWhat blocks {', '.join(names)}\n{textwrap.indent(blocker, '  ')}")
     for note in found.notes:
@@ -81,25 +85,27 @@ def _described(output: Output) -> dict[str, Any]:
     }
 
 
-def _next_words(choice: options.ModelChoice, found: Inspection) -> list[str]:
-    path = choice.word
+def _next_command(choice: options.ModelChoice, found: Inspection) -> str:
+    """A conversion to the other framework's format or, failing that, the nearest that works."""
+    from graphferry.api.advice import Attempt
+    from graphferry.exporter.options import Options
+
+    flags = {k: v for k, v in advice.typed_flags().items() if k not in ("--json", "--debug")}
     working = [output.name for output in found.outputs if output.type]
-    if not working:
-        blocker = next((o.blocker for o in found.outputs if _unmapped(o)), None)
-        if not isinstance(blocker, NoOpNameFoundException):
-            return ["inspect", "--help"]
-        if blocker.stop_before:
-            return ["inspect", path, *replace(choice, output=blocker.stop_before).words()]
-        if blocker.start_after:
-            return [
-                "inspect",
-                path,
-                *replace(choice, cut=[*choice.cut, *blocker.start_after]).words(),
-            ]
-        return ["ops"]
-    if len(working) < len(found.outputs):
-        choice = replace(choice, output=working)
-    if choice.path.suffix.lower() == ".ferry":
-        feeds = [word for name in found.inputs for word in ("--input", f"{name}=FILE.npy")]
-        return ["run", path, *choice.words(), *feeds]
-    return ["convert", path, "-o", f"{choice.path.stem or 'model'}.ferry", *choice.words()]
+    if 0 < len(working) < len(found.outputs):
+        choice, flags["--output"] = replace(choice, output=working), working
+    if working and found.format == "ferry":
+        feeds = [f"{name}=FILE.npy" for name in found.inputs]
+        return advice.command("run", choice.word, flags | {"--input": feeds})
+    stem, format = choice.path.stem or "model", "saved_model" if found.format == "onnx" else None
+    destination = Path(f"{stem}_{format}" if format else f"{stem}.onnx")
+    flags = {"-o": [str(destination)], "--format": [format] if format else [], **flags}
+    attempt = Attempt(choice.request(), destination, Options(format))
+    blocker = next((output.blocker for output in found.outputs if output.blocker), None)
+    if search := advice.search_in(choice.path, _LARGEST_CHECKED):
+        if way := search.best(attempt):
+            changes = advice.changed_flags(flags, attempt, way)
+            return advice.command("convert", choice.word, flags | changes)
+    elif working or (blocker and (blocker.start_after or blocker.other_outputs)):
+        return advice.command("convert", choice.word, flags)
+    return "graphferry ops" if any(map(_unmapped, found.outputs)) else "graphferry inspect --help"

@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from graphferry.cli.advice import advised
 from graphferry.errors import GraphFerryError, InternalError
 from graphferry.limits import LIMITS
 
 if TYPE_CHECKING:
-    from graphferry.importer.request import Request
+    from graphferry.importer.request import InputSpec, Request
     from graphferry.parity.references.runners import Imported
 
 DEBUG = "graphferry.debug"
@@ -41,7 +45,7 @@ class ModelChoice:
         from graphferry.graph.feeds import spelling
         from graphferry.importer.request import Request
 
-        shapes = {name: _shape(text) for name, text in _pairs("--shape", self.shape)}
+        shapes = {name: _spec(text) for name, text in _pairs("--shape", self.shape)}
         cuts = [name for name in self.cut if spelling(name, shapes) is None]
         fixed = {name: _value(text) for name, text in _pairs("--set", self.set)}
         inputs = {**dict.fromkeys(cuts), **shapes}
@@ -50,6 +54,25 @@ class ModelChoice:
         return replace(request, all_outputs=self.output_all)
 
     def imported(self) -> Imported:
+        with self.advising():
+            return self.opened()
+
+    @contextmanager
+    def advising(self, *writing: Any) -> Iterator[None]:
+        """Add a command that works to a refusal. `writing` is a destination and its options."""
+        request = self.request()
+        try:
+            yield
+        except GraphFerryError as error:
+            from graphferry.api.advice import Attempt
+
+            traceback.clear_frames(error.__traceback__)  # They hold the model.
+            if (told := advised(error, self.path, self.word, Attempt(request, *writing))) is error:
+                raise
+            raise told from error
+
+    def opened(self) -> Imported:
+        """As `imported`, but a refusal has no command."""
         from graphferry.formats.registry import FORMATS
         from graphferry.parity.references.runners import Imported
 
@@ -91,6 +114,16 @@ def _pairs(flag: str, texts: Iterable[str]) -> list[tuple[str, str]]:
             raise GraphFerryError(f"{flag} is given twice for {name!r}")
         pairs[name] = value
     return list(pairs.items())
+
+
+def _spec(text: str) -> InputSpec:
+    """A shape, or a whole type as `inspect` prints it."""
+    from graphferry.graph import TensorType
+    from graphferry.graph.dtypes import as_dtype
+
+    if not (typed := re.fullmatch(r"\s*([a-z]\w*)\[(.*)\]\s*", text)):
+        return _shape(text)
+    return TensorType(as_dtype(typed[1]), None if typed[2] == "..." else _shape(typed[2]))
 
 
 def _shape(text: str) -> list[int | None]:

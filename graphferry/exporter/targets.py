@@ -17,7 +17,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError, InternalError, counted, printable
-from graphferry.formats.advice import WaysRound, refusal, ways_round
+from graphferry.formats.advice import WaysRound, reachable, refusal, ways_round
 from graphferry.graph import (
     Graph,
     Node,
@@ -308,9 +308,31 @@ def _ways_round(program: Program, sources: Collection[Source]) -> WaysRound:
         inner = (other for body in node.subgraphs for other in body.walk())
         return any(each.source in sources for each in (node, *inner))
 
-    blocked = set(filter(is_blocked, graph.nodes))
+    return _ways_round_nodes(program, set(filter(is_blocked, graph.nodes)))
+
+
+def end_refusal(message: str, program: Program, passes: Callable[[Type], bool]) -> GraphFerryError:
+    """For an input or output that the target cannot pass, with the nearest tensors that it can."""
+    graph = program.graph
+    ends = [x for x in (*graph.inputs, *graph.outputs) if not passes(x.type)]
+    touching: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        for x in (*node.inputs, *node.outputs):
+            if not x.is_constant and not passes(x.type):
+                touching.setdefault(x, []).append(node)
+    blocked = reachable(
+        (node for x in ends for node in touching.get(x, ())),
+        lambda node: [n for x in (*node.inputs, *node.outputs) for n in touching.pop(x, ())],
+    )
+    return _ways_round_nodes(program, blocked).attach(GraphFerryError(message))
+
+
+def _ways_round_nodes(program: Program, blocked: Collection[Node]) -> WaysRound:
+    graph = program.graph
     used = {*graph.outputs, *(x for node in graph.nodes for x in node.inputs)}
     # A check that nothing reads is no reason to cut a tensor.
     reads = {n: n.inputs for n in graph.nodes if n in blocked or not used.isdisjoint(n.outputs)}
     names = {value: name for name, value in reversed(list(graph.names.items()))}
-    return ways_round(reads, lambda x: x.node, blocked, set(graph.inputs), graph.outputs, names.get)
+    names = {value: name for value, name in names.items() if isinstance(value.type, TensorType)}
+    outputs = program.output_values
+    return ways_round(reads, lambda x: x.node, blocked, set(graph.inputs), outputs, names.get)

@@ -7,11 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from graphferry.errors import NoOpNameFoundException, printable
+from graphferry.errors import GraphFerryError, NoOpNameFoundException, printable
 
 Node = TypeVar("Node", bound=Hashable)
 Tensor = TypeVar("Tensor", bound=Hashable)
+Error = TypeVar("Error", bound=GraphFerryError)
 _MOST_OUTPUTS = 4
+_HINTS = ("To stop before them:", "To start after them:")
 
 
 class WaysRound(NamedTuple):
@@ -19,6 +21,12 @@ class WaysRound(NamedTuple):
     """The tensors to ask for as outputs, so that the blocked nodes are not reached."""
     after: Sequence[str] = ()
     """The tensors to cut, so that the outputs no longer need those nodes."""
+    other_outputs: Sequence[Sequence[str]] = ()
+    """Choices of outputs that need fewer of those nodes. The model's own outputs come first."""
+
+    def attach(self, error: Error) -> Error:
+        error.stop_before, error.start_after, error.other_outputs = self
+        return error
 
 
 def reachable(roots: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -37,7 +45,7 @@ def ways_round(
     producer: Callable[[Tensor], Node | None],
     blocked: Collection[Node],
     inputs: Collection[Tensor],
-    outputs: Iterable[Tensor],
+    outputs: Mapping[str, Tensor],
     name_of: Callable[[Tensor], str | None],
 ) -> WaysRound:
     """The tensors on either side of the `blocked` nodes, in a graph whose nodes read `reads`.
@@ -63,10 +71,27 @@ def ways_round(
     after = [
         name_of(x) for maker, x, reader in edges if maker in left_out and reader not in left_out
     ]
-    if any(producer(y) in left_out for y in outputs):
-        after = []
-    stops, cuts = (list(dict.fromkeys(filter(None, names))) for names in (before, after))
-    return WaysRound(stops if len(stops) <= _MOST_OUTPUTS else [], cuts)
+    avoidable = [name for name, y in outputs.items() if producer(y) not in left_out]
+    cuts = _distinct(after) if len(avoidable) == len(outputs) else []
+
+    # With blocked nodes at both ends, as where images are decoded and encoded, the middle is left.
+    def makers(node: Node) -> list[Node]:
+        return [maker for x in reads.get(node, ()) if (maker := producer(x)) is not None]
+
+    last = set(blocked) - reachable((maker for node in blocked for maker in makers(node)), makers)
+    varying = fed | tainted
+    before_last = [name_of(x) for maker, x, reader in edges if reader in last and maker in varying]
+    spared = [name for name, y in outputs.items() if producer(y) not in tainted]
+    stops, late_stops = (
+        names if len(names) <= _MOST_OUTPUTS else []
+        for names in map(_distinct, (before, before_last))
+    )
+    choices = [avoidable, spared, _distinct(spared + stops), _distinct(spared + late_stops)]
+    return WaysRound(stops, cuts, [names for names in choices if names and names != [*outputs]])
+
+
+def _distinct(names: Iterable[str | None]) -> list[str]:
+    return list(dict.fromkeys(filter(None, names)))
 
 
 def refusal(
@@ -78,11 +103,12 @@ def refusal(
 ) -> NoOpNameFoundException:
     """One error for all of `nodes`, which are node names by op type."""
     advice = list(remarks)
-    for lead, flag, names in zip(
-        ("stop before", "start after"), ("output", "cut"), ways, strict=True
-    ):
+    for hint, flag, names in zip(_HINTS, ("output", "cut"), (ways.before, ways.after), strict=True):
         if flags := " ".join(f"--{flag} {shlex.quote(printable(name))}" for name in names):
-            advice.append(f"To {lead} them:  {flags}")
-    error = NoOpNameFoundException.listing(headline, nodes, [*advice, last_resort])
-    error.stop_before, error.start_after = ways
-    return error
+            advice.append(f"{hint}  {flags}")
+    return ways.attach(NoOpNameFoundException.listing(headline, nodes, [*advice, last_resort]))
+
+
+def without_hints(message: str) -> str:
+    """The message of a `refusal`, less its ways round, which nothing has tried."""
+    return "\n".join(line for line in message.split("\n") if not line.startswith(_HINTS))

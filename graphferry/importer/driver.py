@@ -100,6 +100,10 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
     ) -> Program:
         """Translate `nodes`, which are those that `ends` need."""
 
+    def model_nodes(self) -> Sequence[Node]:
+        """The nodes that `inspect` counts: all, but for any that only keep the model's files."""
+        return self.nodes()
+
     def with_nested(self, nodes: Sequence[Node]) -> Sequence[Node]:
         """`nodes`, with those of their subgraphs and of the functions that they call."""
         return nodes
@@ -139,7 +143,7 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
         return self, request
 
     def survey_of(self, inputs: Mapping[str, Type], parameter_bytes: int) -> Survey:
-        counts = Counter(node.op for node in self.with_nested(self.nodes()))
+        counts = Counter(node.op for node in self.with_nested(self.model_nodes()))
         outputs = list(self.outputs())
         return Survey(
             self.description, inputs, outputs, dict(counts.most_common()), parameter_bytes
@@ -153,6 +157,16 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
         except NoOpNameFoundException as error:
             # Inside calls, the nodes at fault have fuller names, and closer ways round.
             raise self._refusal_inside_calls(request) or error from error.__cause__
+
+    @refusing_damage()
+    def input_types(self, request: Request) -> dict[str, Type]:
+        source, rest = self.inlined(request)
+        ends = source.resolve(rest)
+        nodes = source.needed(ends.outputs.values(), ends.given)
+        read = {x for node in nodes for x in source.reads(node)} - ends.fixed.keys()
+        names = {x: name for x, name in (ends.declared | ends.inputs).items() if x in read}
+        types = {name: ends.given.get(x) or source.declared_type(x) for x, name in names.items()}
+        return {name: type for name, type in types.items() if type}
 
     def _refusal_inside_calls(self, request: Request) -> NoOpNameFoundException | None:
         with suppress_refusal():
@@ -269,6 +283,6 @@ class SourceGraph(SourceModel, Generic[Tensor, Node]):
             lambda tensor: None if tensor in ends.given else self.producer(tensor),
             {node for node in nodes if self.unmapped([node], overrides)},
             {*ends.declared, *ends.inputs},
-            ends.outputs.values(),
+            ends.outputs,
             self.namer(ends, nodes),
         )

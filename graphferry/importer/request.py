@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from graphferry.errors import GraphFerryError, suggestions
+from graphferry.errors import GraphFerryError, UnknownDtype, suggestions
 from graphferry.graph import OptionalType, SequenceType, TensorType, Type
 from graphferry.graph.types import compatible, merge_shapes
 
@@ -60,8 +60,10 @@ def refined(name: str, declared: Type | None, spec: InputSpec) -> Type:
     """The type of the input `name`, from what the source declares and what the user adds."""
     if declared is None:
         if not isinstance(spec, Type):
-            raise GraphFerryError(
-                f"the dtype of {name!r} is unknown; give it a TensorType in inputs="
+            raise UnknownDtype(
+                f"the dtype of {name!r} is unknown; give it a TensorType in inputs=, "
+                "or a type with --shape NAME=float32[?,8]",
+                name,
             )
         return spec
     if spec is None or (isinstance(spec, Type) and spec == declared):

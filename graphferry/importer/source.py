@@ -46,6 +46,10 @@ class SourceModel(ABC):
     def translate(self, request: Request, listing: Listing | None = None) -> Program:
         """The part that `request` asks for. `listing` is filled with the source's own tensors."""
 
+    def input_types(self, request: Request) -> Mapping[str, Type]:
+        """Of what has to be fed for `request`, as far as can be told without translating it."""
+        return self.survey(request).inputs
+
     def explicit(self, request: Request) -> Request:
         """`request`, with a name for each computed tensor in place of `all_outputs`."""
         if not request.all_outputs:

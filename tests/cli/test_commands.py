@@ -60,7 +60,7 @@ def test_inspect():
         ("probabilities:0", "float32[?,10]")
     ]
     assert found["op_counts"]["Conv2D"] == 2
-    assert "graphferry convert digits.pb -o digits.ferry" in cli("inspect digits.pb").stdout
+    assert "graphferry convert digits.pb -o digits.onnx" in cli("inspect digits.pb").stdout
 
 
 def test_inspect_names_blockers_and_a_next_command_that_works():
@@ -69,7 +69,7 @@ def test_inspect_names_blockers_and_a_next_command_that_works():
     blockers = {output["name"]: output["unmapped_ops"] for output in found["outputs"]}
     assert blockers == {"energy:0": {}, "scores:0": {"AcmeWarp": ["warp"]}}
     cli(found["next"].removeprefix("graphferry") + " --no-verify")
-    assert list(gf.load("it's mine.ferry").outputs) == ["energy:0"]
+    assert list(gf.load("it's mine.onnx").outputs) == ["energy:0"]
 
 
 def test_names_stay_text():

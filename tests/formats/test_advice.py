@@ -10,12 +10,12 @@ from graphferry.formats.tensorflow.schema import message
 def ways(text, blocked, unnamed=""):
     """`text` is such as "a:x y:ab". Each node is one letter, and so is the tensor that it gives."""
     reads = dict(node.split(":") for node in text.split())
-    before, after = ways_round(
+    before, after, _ = ways_round(
         reads,
         lambda x: x if x in reads else None,
         set(blocked),
         {"x"},
-        ["y"],
+        {"y": "y"},
         lambda x: None if x in unnamed else x,
     )
     return "".join(before), "".join(after)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import graphferry as gf
+from graphferry.importer.detection import open_source
+from graphferry.importer.request import Request
 
 tf = pytest.importorskip("tensorflow")
 
@@ -74,3 +76,22 @@ def test_tensorflow_runs_the_same_cut(folder):
 def test_a_misspelt_inner_name_gets_a_suggestion(folder):
     with pytest.raises(gf.GraphFerryError, match=r"Did you mean '.*/hidden:0'"):
         gf.load(folder, outputs=[name_of(folder, "hidden").replace("hidden", "hiden")])
+
+
+def test_save_and_restore_ops_are_not_counted(folder):
+    counts = open_source(folder).survey(Request()).op_counts
+    assert counts["Relu"] == 1
+    assert not {"SaveV2", "RestoreV2", "AssignVariableOp", "ShardedFilename"} & counts.keys()
+
+
+def test_an_unmapped_op_is_named_so_that_it_can_be_cut():
+    @tf.function
+    def inner(x):
+        return -tf.raw_ops.PyFunc(input=[x], token="t", Tout=[tf.float32], name="python")[0]
+
+    outer = tf.function(lambda x: inner(x)).get_concrete_function(tf.TensorSpec([2]))
+    graph = outer.graph.as_graph_def()
+    with pytest.raises(gf.NoOpNameFoundException) as caught:
+        gf.load(graph)
+    assert caught.value.ops == {"PyFunc": ["StatefulPartitionedCall/python"]}
+    assert gf.load(graph, inputs=caught.value.start_after)([1, 2]).tolist() == [-1, -2]

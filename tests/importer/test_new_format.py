@@ -137,7 +137,7 @@ def test_advice_and_overrides_lead_round_an_unknown_op():
     write("Warp")
     with pytest.raises(gf.NoOpNameFoundException, match=r"(?s)1 Acme op.*--output a.*--cut b"):
         gf.load("m.bin")
-    assert cli("inspect m.bin")["next"] == "graphferry inspect m.bin --output a"
+    assert cli("inspect m.bin")["next"] == "graphferry convert m.bin -o m.onnx --output a"
     close(gf.load("m.bin", inputs={"b": gf.TensorType("float32", [2, 3])})(X), X + 2)
     for key in ("Warp", "b"):
         close(gf.load("m.bin", overrides={key: gf.ops.sin})(X), np.sin(X * W) + 2)

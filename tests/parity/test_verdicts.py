@@ -153,8 +153,10 @@ def test_a_faulty_import_is_named_with_a_command_that_saves_the_node(monkeypatch
     monkeypatch.setattr(ops.softsign, "decomposition", lambda x, /: x / (1.001 + abs(x)))
     outcome = cli("convert m.onnx -o m.ferry", 1)
     assert outcome["report"]["first_divergence"]["node"] == "b"
-    (command,) = (step for step in outcome["next"] if step.startswith("  graphferry"))
-    cli(command.strip().removeprefix("graphferry"), 1)
+    saving, cutting, keeping = (step.removeprefix("  graphferry") for step in outcome["next"][1::2])
+    cli(saving, 1)
+    assert cli(cutting, 0)["verdict"] == "verified"
+    assert cli(keeping, 0)["verdict"] == "not verified"
     assert Path("reproducer/model.onnx").exists()
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError
 from graphferry.exporter.onnx.encoding import Encoder, declare
 from graphferry.exporter.options import Written
+from graphferry.exporter.targets import end_refusal
 from graphferry.formats.onnx.tensors import decode_type
 from graphferry.graph import Graph, OptionalType, Program, TensorType, Type, Value, rewrite
 from graphferry.graph.dtypes import Array
@@ -57,10 +57,12 @@ def check_ends(program: Program) -> None:
     names = (*program.inputs, *program.state, *program.outputs, *program.state)
     for name, x in zip(names, (*program.graph.inputs, *program.graph.outputs), strict=True):
         if not is_passable(x.type):
-            raise GraphFerryError(
+            raise end_refusal(
                 f"{name!r} is {x.type}, which onnxruntime cannot pass as an array; "
                 "choose other tensors with --output and --cut, or write .ferry. "
-                "To write it for another runtime, name that runtime's opset with --opset"
+                "To write it for another runtime, name that runtime's opset with --opset",
+                program,
+                is_passable,
             )
 
 

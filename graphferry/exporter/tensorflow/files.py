@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import EncodeError
 
-from graphferry.errors import GraphFerryError, printable
+from graphferry.errors import printable
 from graphferry.exporter.options import Written
-from graphferry.exporter.targets import Translation
+from graphferry.exporter.targets import Translation, end_refusal
 from graphferry.exporter.tensorflow.grappler import guard_against_grappler
 from graphferry.exporter.tensorflow.nodes import exports, is_supported
 from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, check_size, too_large
@@ -25,7 +25,7 @@ from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
 from graphferry.formats.wire import Encoded
-from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
+from graphferry.graph import Graph, Program, TensorType, Type, constant
 from graphferry.graph.feeds import spelling
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.runtime.precision import widen_float_chains
@@ -122,7 +122,7 @@ def _fill(graph_def: Any, program: Program) -> _Ends:
             f"the variable {printable(name)} became the optional input {printable(before)}; "
             f"feed it the output {printable(after)} to carry it into the next run"
         )
-    _check_ends([*inputs, *outputs], [*program.graph.inputs, *program.graph.outputs])
+    _check_ends([*inputs, *outputs], program)
     graph = _translated(program)
     graph_def.versions.producer = GRAPH_DEF_VERSION
     writer = Writer(graph_def.node, graph_def.library)
@@ -171,12 +171,14 @@ def _is_passable(type: Type) -> bool:
     return isinstance(type, TensorType) and is_supported(type.dtype)
 
 
-def _check_ends(names: Sequence[str], values: Sequence[Value]) -> None:
-    for name, value in zip(names, values, strict=True):
+def _check_ends(names: Sequence[str], program: Program) -> None:
+    for name, value in zip(names, (*program.graph.inputs, *program.graph.outputs), strict=True):
         if not _is_passable(value.type):
-            raise GraphFerryError(
+            raise end_refusal(
                 f"{name!r} is {value.type}, which a TensorFlow model cannot take or give; "
-                "choose other tensors with --output and --cut, or write .onnx or .ferry"
+                "choose other tensors with --output and --cut, or write .onnx or .ferry",
+                program,
+                _is_passable,
             )
 
 

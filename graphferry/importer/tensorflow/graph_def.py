@@ -36,7 +36,7 @@ from graphferry.importer.tensorflow.nodes import (
     Library,
     SourceNode,
 )
-from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_short
+from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_short, without_savers
 from graphferry.importer.tensorflow.setups import Setup
 from graphferry.importer.tensorflow.translation import Scope, Translator
 from graphferry.mappings.table import Overrides
@@ -133,6 +133,9 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         unknown = TensorType(np.float32)
         types = {name: self.declared_type(edge) or unknown for name, edge in self.inputs().items()}
         return self.survey_of(types, sum(map(_parameter_bytes, self.with_nested(self.nodes()))))
+
+    def model_nodes(self) -> list[SourceNode]:
+        return without_savers(self.body)
 
     def nodes(self) -> list[SourceNode]:
         return list(self.body)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -11,14 +11,14 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from graphferry.errors import GraphFerryError, refusing_damage, suggestions
+from graphferry.errors import ChoiceNeeded, GraphFerryError, refusing_damage, suggestions
 from graphferry.formats.payloads import Payloads
 from graphferry.formats.protobuf import read_message
 from graphferry.formats.tensorflow.bundle import Bundle, Checkpoint, SingleFileCheckpoint
 from graphferry.formats.tensorflow.folders import graph_and_prefix, is_single_file_checkpoint
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import decode_shape
-from graphferry.graph import Program, TensorType
+from graphferry.graph import Program, TensorType, Type
 from graphferry.importer.driver import Ends
 from graphferry.importer.listing import Listing
 from graphferry.importer.paths import inside_folder
@@ -326,6 +326,10 @@ class SavedModelSource(SourceModel):
         signatures = sorted(sorted(names), key=lambda name: name != request.signature)
         return replace(source.survey(rest), signatures=signatures)
 
+    def input_types(self, request: Request) -> Mapping[str, Type]:
+        source, rest = self.chosen(request)
+        return source.input_types(rest)
+
     def translate(self, request: Request, listing: Listing | None = None) -> Program:
         source, rest = self.chosen(request)
         return source.translate(rest, listing)
@@ -338,7 +342,8 @@ class SavedModelSource(SourceModel):
             hint = suggestions(name, names) or f" It has {sorted(names) or 'none'}."
             raise GraphFerryError(f"the model has no signature named {name!r}.{hint}")
         if name is None and len(names) > 1 and names[0] not in _DEFAULT_SIGNATURES:
-            raise GraphFerryError(f"choose a signature with --signature: one of {names}")
+            problem = f"choose a signature with --signature: one of {names}"
+            raise ChoiceNeeded(problem, "signature", names)
         name = name or next(iter(names), None)
         if (tags, name) not in self._sources:
             self._sources[tags, name] = SignedSource(
@@ -353,7 +358,8 @@ class SavedModelSource(SourceModel):
             (tags,) = self._graphs
         if tags not in self._graphs:
             choices = " or ".join(repr(",".join(sorted(other))) for other in self._graphs)
-            raise GraphFerryError(f"no graph has the tags {sorted(tags)}; give --tags {choices}")
+            problem = f"no graph has the tags {sorted(tags)}; give --tags {choices}"
+            raise ChoiceNeeded(problem, "tags", [sorted(other) for other in self._graphs])
         return tags
 
     @refusing_damage()

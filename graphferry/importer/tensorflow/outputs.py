@@ -29,6 +29,7 @@ _TRAINING_OP = re.compile(rf"{_OPTIMISER_OP.pattern}|.*Summary(V2)?$|.*Allreduce
 _UPDATE_OP = re.compile(rf"{_OPTIMISER_OP.pattern}|Assign|(Resource)?Scatter(?!Nd$)|.*Allreduce")
 _GRADIENT_SCOPE = re.compile(r"(.*?/)??(gradients|gradient_tape)(_\d+)?/")
 _CHORE_SCOPE = re.compile(r"(.*?/)??(save|report_uninitialized\w*)(_\d+)?/")
+_FILE_NAME = re.compile(r"(^|/)(saver_filename|save(_\d+)?/\w+)$")
 _SAVER_OP = re.compile(r"(Save|Restore)(V2|Slices?)?|MergeV2Checkpoints|ShardedFilename")
 _LOWERING_LEFTOVER = re.compile(r"/_\d+$")
 _OUTPUT_WORD = re.compile(r"out|pred|prob|logit|score|softmax|class|detect|embed|identity", re.I)
@@ -74,7 +75,7 @@ def _training(body: Body) -> set[str]:
     chores = {node.name for node in body if _CHORE_SCOPE.match(node.name)}
     # A layer may be called "save" too, but a saver reads none of the model's inputs.
     chores -= downstream(body, {node.name for node in body if _INPUT_OP.match(node.op)} - chores)
-    roots = chores | {node.name for node in body if _TRAINING_OP.match(node.op)}
+    roots = chores | _savers(body) | {node.name for node in body if _TRAINING_OP.match(node.op)}
     scopes: dict[str, set[str]] = defaultdict(set)
     for node in body:
         if scope := _GRADIENT_SCOPE.match(node.name):
@@ -84,8 +85,26 @@ def _training(body: Body) -> set[str]:
     return downstream(body, roots)
 
 
-def is_saver(node: SourceNode) -> bool:
-    return bool(_SAVER_OP.fullmatch(node.op))
+def without_savers(body: Body) -> list[SourceNode]:
+    """All but the nodes that save and restore variables, and those that only these need."""
+    saving = _upstream(body, (body.nodes[name] for name in _savers(body)))
+    needed = _upstream(body, (n for n in body if n.name not in saving and n.op != "NoOp"))
+    idle = (n for n in body if n.op == "NoOp" and n.name not in saving)
+    needed |= {n.name for n in idle if not _CHORE_SCOPE.match(n.name)}
+    return [node for node in body if node.name in needed]
+
+
+def _savers(body: Body) -> set[str]:
+    """The save and restore ops, the calls that hold them, and the nodes that take their results."""
+    library = body.library
+    roots = {
+        n.name for n in body if any(_SAVER_OP.fullmatch(m.op) for m in library.with_callees([n]))
+    }
+    if not roots:
+        return roots
+    inputs = {n.name for n in body if _INPUT_OP.match(n.op) and not _FILE_NAME.search(n.name)}
+    # What the model's own inputs reach is part of the model, whatever else it reads.
+    return downstream(body, roots) - downstream(body, inputs)
 
 
 def refuse_cut_short(body: Body) -> None:
