@@ -79,6 +79,7 @@ def may_have_way_round(error: GraphFerryError) -> bool:
 class Search:
     def __init__(self, source: SourceModel) -> None:
         self.source = source
+        self.may_cut = True
         self.is_exhaustive = True
         """Whether every attempt that suggested itself was made."""
         self._largest = 0
@@ -132,7 +133,9 @@ class Search:
         for setting in self._settings(attempt, error):
             if way := self._solve(setting):
                 return way
-        ways = [self._solve(part) for part in _parts(attempt, error)]
+        ways = [
+            self._solve(part) for part in _parts(attempt, error) if self.may_cut or not part.cuts
+        ]
         return _largest([way for way in ways if way and way.size])
 
     def _checked(self, attempt: Attempt) -> Way:
@@ -146,11 +149,11 @@ class Search:
             if way := self._solve(fewer.asking(inputs=inputs)):
                 return way
         self._largest = max(self._largest, size := _size(program))
-        if attempt.destination is not None:
+        if (path := attempt.destination) is not None:
             moved = [x for x in attempt.options.channels_first if spelling(x, program.inputs)]
             attempt = replace(attempt, options=replace(attempt.options, channels_first=moved))
             with tempfile.TemporaryDirectory() as folder:
-                save(program, Path(folder, f"model{attempt.destination.suffix}"), attempt.options)
+                save(program, Path(folder, f"model{path.suffix}"), attempt.options)
         required = tuple(name for name in program.inputs if name not in program.defaults)
         stored = (*(x.known for x in program.graph.constants()), *program.state.values())
         return Way(attempt, required, size, sum(getattr(data, "nbytes", 0) for data in stored))
@@ -178,7 +181,7 @@ class Search:
             for dtype in _DTYPES:
                 type = TensorType(as_dtype(dtype), shape)
                 yield example.asking(inputs={**request.inputs, error.name: type})
-        if attempt.options.opset is not None:
+        if attempt.options.opset is not None and "opset" in str(error):
             yield replace(attempt, options=replace(attempt.options, opset=None))
         needs_values = "--set" in str(error)
         needs_shapes = "--shape" in str(error)

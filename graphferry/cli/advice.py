@@ -61,9 +61,14 @@ def advised(error: GraphFerryError, path: Path, model: str, attempt: Attempt) ->
 
     if is_bug(error) or not may_have_way_round(error) or not (search := search_in(path)):
         return error
-    if (way := search.best(attempt)) is None:
-        return GraphFerryError(without_hints(str(error))) if search.is_exhaustive else error
     flags, name = typed_flags(), click.get_current_context().info_name or ""
+    # A run needs data for each tensor that is cut, which the user is unlikely to have.
+    search.may_cut = name != "run"
+    if (way := search.best(attempt)) is None and not search.may_cut:
+        search.may_cut = True
+        way = search.best(attempt)
+    if way is None:
+        return GraphFerryError(without_hints(str(error))) if search.is_exhaustive else error
     if not (changes := changed_flags(flags, attempt, way, needs_inputs=name == "run")):
         return error
     lines = [without_hints(str(error)), _purpose(attempt, way.attempt)]
@@ -88,8 +93,8 @@ def changed_flags(flags: Flags, old: Attempt, way: Way, *, needs_inputs: bool = 
     if added := [name for name in after.fixed if name not in before.fixed]:
         values = (f"{name}={json.dumps(after.fixed[name])}" for name in added)
         changes["--set"] = [*flags.get("--set", ()), *values]
-    if changes.keys() - {"--output"}:
-        # The user's files were made for other inputs.
+    # The user's files were made for other inputs, or may not fit a guess.
+    if new.cuts or "--signature" in changes or (new.has_examples and not needs_inputs):
         changes["--input"] = [f"{name}=FILE.npy" for name in way.inputs if needs_inputs]
     if new.destination != old.destination:
         changes |= {"-o": [str(new.destination)], "--format": []}

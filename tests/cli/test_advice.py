@@ -67,6 +67,12 @@ def test_the_part_with_the_weights_is_kept(body, flags):
     assert advised(line) == [f"{line} {flags}"]
 
 
+def test_a_run_keeps_its_inputs():
+    write("(float[2] x) => (float[2] y)", "a = Neg(x)\n b = acme.Warp(a)\n y = Exp(b)")
+    np.save("x.npy", np.float32([1, 2]))
+    assert advised("run m.onnx --input x.npy") == ["run m.onnx --input x.npy --output a"]
+
+
 def test_a_part_without_the_weights_is_not_advised():
     write("(float[1,32] x) => (float[1,32] y)", "a = Neg(x)\n y = acme.Dense(a, w)", **WEIGHTS)
     assert "--output" not in cli("convert m.onnx -o out.ferry", 2).stderr
@@ -134,8 +140,8 @@ def test_a_flag_is_turned_off_to_leave_out_a_branch():
 def test_an_open_rank_is_given():
     graph = message("GraphDef")()
     placeholder(graph, "x", 1)
-    diagonal = graph.node.add(name="y", op="DiagPart", input=["x"])
-    diagonal.attr["T"].type = 1
+    factor = graph.node.add(name="y", op="Cholesky", input=["x"])
+    factor.attr["T"].type = 1
     write_graph(graph)
     line = "convert m.pb -o out.onnx --no-verify"
     assert advised(line) == [f"{line} --shape 'x:0=?,?'"]

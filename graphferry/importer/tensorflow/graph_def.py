@@ -151,7 +151,8 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         return self.body.tensor(name)
 
     def reads(self, node: SourceNode) -> list[Edge]:
-        return node.edges
+        """Less the inlined nodes that it only waits for, since a cut releases those."""
+        return [e for e in node.edges if e.port != CONTROL or e.node not in self._inlining.inner]
 
     def producer(self, tensor: Edge) -> SourceNode | None:
         node = self.body.nodes[tensor.node]

@@ -97,6 +97,8 @@ class Inlining:
     callers: set[str] = field(default_factory=set)
     results: dict[Edge, Edge] = field(default_factory=dict)
     """What stands for a result of a call that has several, without needing the others."""
+    inner: set[str] = field(default_factory=set)
+    """The nodes that inlining has made, once they have been released."""
 
     def reach(self, names: Iterable[str] | None, overridden: Collection[str]) -> None:
         """Inline the calls that lead to the tensors `names` or, with `None`, all that can be."""
@@ -160,7 +162,11 @@ class Inlining:
         kept = reachable((edge.node for edge in outputs if edge not in given), sources)
         before = reachable((edge.node for edge in given), sources) - kept
         cut_away = reachable(before, readers.__getitem__)
-        inner = {*self.own_names, *self.callers, *(edge.node for edge in self.results.values())}
+        inner = self.inner = {
+            *self.own_names,
+            *self.callers,
+            *(e.node for e in self.results.values()),
+        }
         effects = {name for name in inner - cut_away if _has_effect(nodes[name])}
         effects |= {name for name in inner | before if self._writes(nodes[name])}
         spare = inner - kept - effects
