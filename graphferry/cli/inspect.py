@@ -102,10 +102,10 @@ def _next_command(choice: options.ModelChoice, found: Inspection) -> str:
     flags = {"-o": [str(destination)], "--format": [format] if format else [], **flags}
     attempt = Attempt(choice.request(), destination, Options(format))
     blocker = next((output.blocker for output in found.outputs if output.blocker), None)
-    if search := advice.search_in(choice.path, _LARGEST_CHECKED):
-        if way := search.best(attempt):
-            changes = advice.changed_flags(flags, attempt, way)
-            return advice.command("convert", choice.word, flags | changes)
-    elif working or (blocker and (blocker.start_after or blocker.other_outputs)):
+    search = advice.search_in(choice.path, _LARGEST_CHECKED)
+    if search and (way := search.best(attempt)):
+        flags |= advice.changed_flags(flags, attempt, way)
+        return advice.command("convert", choice.word, flags)
+    if working or (not search and blocker and (blocker.start_after or blocker.other_outputs)):
         return advice.command("convert", choice.word, flags)
     return "graphferry ops" if any(map(_unmapped, found.outputs)) else "graphferry inspect --help"
