@@ -77,7 +77,8 @@ def _varint(number: int) -> bytes:
 
 def _unpacked(content: bytes, count: int) -> Array | None:
     """The `count` strings that follow their lengths, if that is just what `content` holds."""
-    at, lengths = 0, []
+    lengths: list[int] = []
+    at = 0
     while len(lengths) < count and (match := _VARINT.match(content, at)):
         lengths.append(sum(byte % 128 << 7 * place for place, byte in enumerate(match[0])))
         at = match.end()

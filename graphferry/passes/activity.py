@@ -44,7 +44,8 @@ def _spread(graph: Graph, varying: set[Value]) -> None:
         if not node.subgraphs:
             varying.update(filter(is_continuous, node.outputs))
             # A serialised tensor still holds its floats, whose gradient must not pass for zero.
-            if node.op is ops.serialize_tensor or varying & set(filter(_is_text, node.inputs)):
+            reads_text = any(x in varying and _is_text(x) for x in node.inputs)
+            if reads_text or node.op is ops.serialize_tensor:
                 varying.update(filter(_is_text, node.outputs))
             continue
         while entered := {b for a, b in flows(node) if a in varying} - varying:

@@ -74,7 +74,10 @@ def is_quick(name, shapes):
 
     The families left out are long chains of ops that other cases export.
     """
-    is_chain = name.startswith(("eight_bit-", "fused-", "gradients-", "uncommon-", "xla-"))
+    is_chain = name.partition("-")[0] in (
+        *("eight_bit", "fused", "gradients", "uncommon", "xla"),
+        *("encodings", "features", "sparse_arithmetic", "tables", "variants"),
+    )
     return shapes == CASES[name].shapes[:2][-1] and not is_chain
 
 

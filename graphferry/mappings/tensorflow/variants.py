@@ -115,7 +115,8 @@ def unpack_ragged(
             ops.broadcast_to(sizes[axis], [ops.reduce_prod(sizes[:axis])])
             for axis in range(1, packed.ndim)
         ]
-        *lengths, values = *uniform, columns[0][1], *(joined for joined, _ in columns)
+        *inner, values = (joined for joined, _ in columns)
+        lengths = [*uniform, columns[0][1], *inner]
     return [[ops.cast(ops.row_splits(x), Tsplits) for x in lengths], values]
 
 
