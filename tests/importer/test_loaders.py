@@ -80,6 +80,20 @@ def with_resources_that_no_output_needs(folder):
     return folder / "model"
 
 
+def with_anonymous_tables(folder):
+    module, options = tf.Module(), {"experimental_is_anonymous": True}
+    pairs = tf.lookup.KeyValueTensorInitializer(["fig"], [3])
+    module.ids = tf.lookup.StaticHashTable(pairs, -1, **options)
+    module.prices = tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, 0, **options)
+    module.prices.insert([3, -1], [25, 9])
+    serve = tf.function(
+        lambda words: {"y": module.prices.lookup(module.ids.lookup(words))},
+        input_signature=SPECS[1:],
+    )
+    tf.saved_model.save(module, folder / "model", serve)
+    return folder / "model"
+
+
 def with_fields_in_reverse(folder):
     path = with_a_default_init_op(folder)
     saved = message("SavedModel").FromString((path / "saved_model.pb").read_bytes())
@@ -195,6 +209,7 @@ SAVED_MODELS = [
     without_a_saver,
     with_keras_3,
     with_resources_that_no_output_needs,
+    with_anonymous_tables,
     with_fields_in_reverse,
     with_a_default_init_op,
     with_a_main_op_that_reads_variables,
