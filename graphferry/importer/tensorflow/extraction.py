@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -57,24 +56,9 @@ def _graph(part: Part) -> tuple[Any, Ends[Edge], list[Setup]]:
     dtypes = {edge: tensor_type(type).dtype for edge, type in ends.given.items()}
     dtypes.update({edge: STRING for setup in setups for edge in setup.feeds})
     graph = _subgraph(source.graph_def, list(nodes.values()), library, dtypes)
-    _name_anonymous_tables(graph, library, setups)
     if part.calls:
         inline_calls(graph, part.calls)
     return graph, ends, setups
-
-
-def _name_anonymous_tables(graph: Any, library: Library, setups: Sequence[Setup]) -> None:
-    """Make the tables that `setups` fill outlast the run, as Python's loader does by their handles."""
-    nodes = [node for setup in setups for node in setup.nodes()]
-    functions = {name for node in library.with_callees(nodes) for name in node.callees()}
-    names = {node.name for node in nodes}
-    scopes = {f.signature.name: f.node_def for f in graph.library.function}
-    scopes = {name: scopes[name] for name in functions}
-    for scope, protos in {"": [n for n in graph.node if n.name in names], **scopes}.items():
-        for node in protos:
-            if re.fullmatch(r"Anonymous\w*HashTable\w*", node.op):
-                node.op = f"{node.op.removeprefix('Anonymous')}V2"
-                node.attr["shared_name"].s = f"anonymous/{scope}/{node.name}".encode()
 
 
 def _refuse_effects(nodes: Iterable[SourceNode], allowed: Collection[str]) -> None:

@@ -26,7 +26,11 @@ from graphferry.importer.request import Request, refined, unknown_name
 from graphferry.importer.source import SourceModel, Survey
 from graphferry.importer.tensorflow.graph_def import GraphDefSource
 from graphferry.importer.tensorflow.nodes import CONTROL, PLACEHOLDERS, Edge, SourceNode
-from graphferry.importer.tensorflow.object_graph import captured_objects, restore_objects
+from graphferry.importer.tensorflow.object_graph import (
+    captured_objects,
+    name_anonymous_tables,
+    restore_objects,
+)
 from graphferry.importer.tensorflow.restoring import RestoreGraph, restore_mappings
 from graphferry.importer.tensorflow.saved_functions import INIT_SIGNATURE, add_signatures
 from graphferry.importer.tensorflow.setups import Setup, needed_steps, resources
@@ -296,8 +300,10 @@ class SavedModelSource(SourceModel):
         for graph in graphs:
             # Of several graphs with the same tags, TensorFlow loads the first.
             self._graphs.setdefault(frozenset(graph.meta_info_def.tags), graph)
-            if graph.object_graph_def.nodes and not _signature_keys(graph):
-                add_signatures(graph)
+            if graph.object_graph_def.nodes:
+                name_anonymous_tables(graph.graph_def)
+                if not _signature_keys(graph):
+                    add_signatures(graph)
         self._sources: dict[tuple[frozenset[str], str | None], SignedSource] = {}
 
     def files(self) -> list[Path]:

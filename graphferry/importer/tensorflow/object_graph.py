@@ -6,6 +6,7 @@ copies of the variables that no signature reads, as it does for Keras 3.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -15,10 +16,29 @@ from graphferry.errors import GraphFerryError
 from graphferry.formats.tensorflow.bundle import Checkpoint
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.sstable import damaged
+from graphferry.formats.tensorflow.tensors import encode_dtype
 from graphferry.importer.tensorflow.nodes import Body, Edge
 from graphferry.importer.tensorflow.restoring import RestoreGraph
 
 _SAVED_OBJECTS = b"_CHECKPOINTABLE_OBJECT_GRAPH"
+
+
+def name_anonymous_tables(graph_def: Any) -> None:
+    """Make the tables that are objects of the model outlast a run, as their handles do in Python.
+
+    They are declared in the main graph, or in a function that returns a new handle.
+    """
+    scopes, handle = {"": graph_def.node}, encode_dtype("resource")
+    for function in graph_def.library.function:
+        signature = function.signature
+        is_given_one = any(arg.type == handle for arg in signature.input_arg)
+        if [arg.type for arg in signature.output_arg] == [handle] and not is_given_one:
+            scopes[signature.name] = function.node_def
+    for scope, nodes in scopes.items():
+        for node in nodes:
+            if re.fullmatch(r"Anonymous\w*HashTable\w*", node.op):
+                node.op = f"{node.op.removeprefix('Anonymous')}V2"
+                node.attr["shared_name"].s = f"anonymous/{scope}/{node.name}".encode()
 
 
 def captured_objects(objects: Any, body: Body) -> dict[Edge, int]:
