@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
@@ -111,7 +111,7 @@ def cast(x: Value, *, DstT: DType, Truncate: bool) -> Value:
 
 @tensorflow_op("AddN", "AccumulateNV2", ignores=["shape"])
 def add_n(terms: list[Value]) -> Value:
-    return reduce(ops.add, terms)
+    return reduce(partial(ops.map_tensors, ops.add), terms)
 
 
 @tensorflow_op("LeakyRelu", op=ops.leaky_relu)

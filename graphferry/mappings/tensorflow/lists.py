@@ -246,3 +246,10 @@ def array_split(array: TensorArray, x: Value, lengths: Value, flow: Value) -> Va
 @tensorflow_op("TensorListScatter")
 def scatter_v1(x: Value, indices: Value, shape: Value) -> Value:
     return scatter(x, indices, shape, ops.constant(0, INT32))
+
+
+@tensorflow_op("TensorListElementShape", limits="Sizes that are not known at import are -1.")
+def element_shape(items: Value, *, shape_type: DType) -> Value:
+    shape = ops.element_type(items).shape
+    sizes = -1 if shape is None else [-1 if size is None else size for size in shape]
+    return ops.constant(sizes, shape_type)

@@ -61,7 +61,7 @@ def fill(dims: Value, value: Value) -> Value:
 
 @tensorflow_op("ZerosLike")
 def zeros_like(x: Value) -> Value:
-    return ops.zeros_like(x)
+    return ops.map_tensors(ops.zeros_like, x)
 
 
 @tensorflow_op("OnesLike")

@@ -50,6 +50,16 @@ def argmax_pool(**attrs):
     )
 
 
+def recurrence(x):
+    """Each step reads a list twice, so that its gradient is a sum of lists."""
+    rows = tf.TensorArray(x.dtype, 3).unstack(x)
+
+    def step(i, h):
+        return i + 1, tf.tanh(h * rows.read(i) + rows.read(2 - i))
+
+    return tf.while_loop(lambda i, h: i < 3, step, [0, x[0]])[1]
+
+
 Y, G = np.repeat(awkward(16), 16), np.tile(awkward(16), 16)
 CASES = [
     *(
@@ -104,6 +114,7 @@ CASES = [
         floats(4, high=-0.1),
         floats(4, low=0.1),
     ),
+    gradient("While", recurrence, floats(3, 4)),
     *map(segments, ("Sum", "Mean", "SqrtN")),
     *(
         raw("BroadcastGradientArgs", s0=np.array(a, np.int32), s1=np.array(b, np.int32))
