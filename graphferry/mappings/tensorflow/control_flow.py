@@ -10,6 +10,7 @@ from graphferry.formats.tensorflow.tensors import Function
 from graphferry.graph import Shape, Value
 from graphferry.graph.dtypes import BOOL, INT32, DType
 from graphferry.mappings import tensorflow_op
+from graphferry.mappings.table import choice
 from graphferry.mappings.tensorflow.state import Site
 
 
@@ -103,3 +104,11 @@ def unused_output(*, dtype: DType | str, shape: Shape) -> Any:
 @tensorflow_op("Print", ignores=["message", "first_n", "summarize"], limits="Nothing is printed.")
 def unprinted(x: Any, details: list[Any]) -> Any:
     return x
+
+
+@tensorflow_op(
+    "PrintV2", ignores=["end"], limits="Nothing is printed. A file to print to is refused."
+)
+def unprinted_text(text: Value, *, output_stream: str) -> None:
+    streams = ("stdout", "stderr", "log(info)", "log(warning)", "log(error)")
+    choice(output_stream, dict.fromkeys(streams), "output_stream")

@@ -1,7 +1,7 @@
 import pytest
 
 from graphferry.mappings import tensorflow_table
-from tests.mappings.tensorflow.harness import all_cases
+from tests.mappings.tensorflow.harness import all_cases, tf
 from tests.refusals import NEEDS_RANK, by_name, refused
 
 REFUSED_WITHOUT_RANKS = by_name(
@@ -46,6 +46,15 @@ def test_a_feed_for_a_placeholder_with_a_computed_default_is_never_ignored():
     case, name = all_cases()["shapes-PlaceholderWithDefault-2"], "PlaceholderWithDefault:0"
     with refused(name):
         case.load().run({**case.feeds, name: case.inputs[0] + 1})
+
+
+def test_printing_to_a_file_is_refused(tmp_path):
+    def build(x):
+        with tf.control_dependencies([tf.print("text", output_stream=f"file://{tmp_path}/log")]):
+            return x + 1
+
+    with refused("output_stream='file:"):
+        all_cases()["uncommon-PrintV2-1"].using(build=build).load()
 
 
 def test_every_mapped_op_has_a_case():

@@ -79,7 +79,13 @@ def generated(state):
     return states
 
 
+def printed(x):
+    with tf.control_dependencies([tf.print("x is", x[0, 0])]):
+        return x + 1
+
+
 CASES = [
+    case("PrintV2", printed, X).using(static_only=True),
     case("RngReadAndSkip", generated, np.int64([-2000, 4, 9])),
     least_squares(TALL),
     least_squares(floats(3, 5)),
