@@ -161,10 +161,18 @@ def test_unsafe_ops_are_refused_even_in_a_dead_branch(op):
 
 
 @pytest.mark.parametrize(
-    ("op", "overrides"), [("CreateSummaryFileWriter", {}), ("PyFunc", {"PyFunc": lambda: None})]
+    ("op", "overrides", "attrs"),
+    [
+        ("CreateSummaryFileWriter", {}, {}),
+        (
+            "PyFunc",
+            {"PyFunc": lambda: None},
+            {"token": "s: 'f'", "Tin": "list {}", "Tout": "list {}"},
+        ),
+        ("PrintV2", {}, {"output_stream": "s: 'file://log.txt'"}),
+    ],
 )
-def test_what_imports_despite_an_effect_is_kept_from_tensorflow(op, overrides):
-    attrs = {"token": "s: 'f'", "Tin": "list {}", "Tout": "list {}"} if overrides else {}
+def test_what_imports_despite_an_effect_is_kept_from_tensorflow(op, overrides, attrs):
     source, request = open_source(with_dead_branch(op, **attrs)), Request(overrides=overrides)
     program = source.translate(request)
     assert program.outputs == ("y:0",)

@@ -18,6 +18,7 @@ from graphferry.importer.tensorflow.inlining import inline_calls
 from graphferry.importer.tensorflow.nodes import Body, Edge, Library, SourceNode
 from graphferry.importer.tensorflow.setups import Setup
 from graphferry.mappings import tensorflow_table
+from graphferry.mappings.tensorflow.control_flow import CONSOLE_STREAMS
 
 
 def extract(part: Part) -> Extract:
@@ -30,6 +31,11 @@ def extract(part: Part) -> Extract:
             for setup in setups
         ],
         "has_state": bool(part.program.state),
+        "is_quantized": any(
+            node.op == "QuantizeV2" or node.op.startswith("Quantized")
+            for nodes in (graph.node, *(function.node_def for function in graph.library.function))
+            for node in nodes
+        ),
     }
     return Extract(
         [str(edge) for edge in ends.outputs.values()],
@@ -68,7 +74,9 @@ def _refuse_effects(nodes: Iterable[SourceNode], allowed: Collection[str]) -> No
     """
     for node in nodes:
         has_effects = node.is_unsafe or (node.signature and node.signature.is_stateful)
-        if has_effects and node.op not in allowed and not tensorflow_table().find(node.op):
+        is_known = node.op in allowed or tensorflow_table().find(node.op)
+        prints_to_file = node.op == "PrintV2" and node.attr("output_stream") not in CONSOLE_STREAMS
+        if prints_to_file or (has_effects and not is_known):
             raise GraphFerryError(
                 f"node {node.name!r} ({printable(node.op)}) may touch files or run Python, so the "
                 "graph is not given to TensorFlow; cut it out, or convert with --no-verify"

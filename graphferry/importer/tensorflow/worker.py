@@ -13,6 +13,9 @@ from graphferry.graph.dtypes import as_array
 
 
 def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
+    if plan["is_quantized"]:
+        # On some processors oneDNN's kernels would take over, and they round to other levels.
+        os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
     import tensorflow as tf
 
     with tf.Graph().as_default() as graph:

@@ -13,6 +13,9 @@ from graphferry.mappings import tensorflow_op
 from graphferry.mappings.table import choice
 from graphferry.mappings.tensorflow.state import Site
 
+CONSOLE_STREAMS = ("stdout", "stderr", "log(info)", "log(warning)", "log(error)")
+"""Where PrintV2 can print without writing a file."""
+
 
 @tensorflow_op(
     "PartitionedCall",
@@ -110,5 +113,4 @@ def unprinted(x: Any, details: list[Any]) -> Any:
     "PrintV2", ignores=["end"], limits="Nothing is printed. A file to print to is refused."
 )
 def unprinted_text(text: Value, *, output_stream: str) -> None:
-    streams = ("stdout", "stderr", "log(info)", "log(warning)", "log(error)")
-    choice(output_stream, dict.fromkeys(streams), "output_stream")
+    choice(output_stream, dict.fromkeys(CONSOLE_STREAMS), "output_stream")
