@@ -32,7 +32,15 @@ RANK_REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("name", all_cases())
+def marked(name):
+    """Of the ops on data, whose mappings are long, `make test` runs the first case of each."""
+    family, *_, number = name.split("-")
+    is_long = family in ("encodings", "features", "sparse_arithmetic", "tables") and number != "1"
+    is_long |= family == "variants" and name != "variants-mapped_rows-1"
+    return pytest.param(name, marks=[pytest.mark.exhaustive] if is_long else [])
+
+
+@pytest.mark.parametrize("name", list(map(marked, all_cases())))
 def test_agrees_with_tensorflow(name):
     all_cases()[name].check(RANK_REFUSALS.get(name))
 

@@ -138,6 +138,9 @@ CASES = [
         "BoostedTreesBucketize",
         float_values=[np.float32([-9, 0, 0.5, 1, 2, 9, np.nan]), floats(7)],
         bucket_boundaries=[np.float32([0, 1, 2]), floats(0)],
+    ).using(
+        # TensorFlow no longer has the kernel. These follow from the source of the one that it had.
+        reference=lambda *inputs: [tf.constant([0, 0, 1, 1, 2, 2, 0]), tf.zeros([7], tf.int32)]
     ),
     *(
         raw("Fingerprint", data=data, method="farmhash64")
