@@ -136,7 +136,8 @@ class Search:
         ways = [
             self._solve(part) for part in _parts(attempt, error) if self.may_cut or not part.cuts
         ]
-        return _largest([way for way in ways if way and way.size])
+        # A part that is empty keeps nothing, unless fixed inputs have folded it to its results.
+        return _largest([way for way in ways if way and (way.size or attempt.request.fixed)])
 
     def _checked(self, attempt: Attempt) -> Way:
         program = self.source.translate(self.source.explicit(attempt.request))
