@@ -63,6 +63,17 @@ def test_a_checked_conversion_holds_the_weights_once(model, tmp_path, name):
     assert copies(convert) < 2
 
 
+def test_variables_are_read_once_by_load_and_never_by_inspect(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    module = tf.Module()
+    module.table = tf.Variable(TABLE)
+    rows = tf.function(lambda ids: tf.gather(module.table, ids))
+    tf.saved_model.save(module, tmp_path, rows.get_concrete_function(tf.TensorSpec([2], tf.int64)))
+    np.testing.assert_array_equal(gf.load(tmp_path)(IDS), TABLE[IDS])
+    assert copies(lambda: gf.load(tmp_path)) < 1.2
+    assert copies(lambda: inspect(tmp_path, Request())) < 0.1
+
+
 def test_the_wide_run_widens_no_whole_table(model):
     samples, found = RoundingNoise(model.program.graph).samples([IDS])[0](), []
     assert copies(lambda: found.extend(next(samples) for _ in range(3))) < 1
