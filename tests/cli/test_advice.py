@@ -164,3 +164,9 @@ def test_inspect_suggests_a_saved_model_for_onnx():
     write("(float[2] x) => (float[2] y)", "y = Neg(x)")
     command = json.loads(cli("inspect m.onnx --json", 0).stdout)["next"]
     assert command == "graphferry convert m.onnx -o m_saved_model --format saved_model"
+
+
+def test_a_sample_rate_that_a_cut_lays_open_is_generated_high_enough():
+    types = {"power": gf.TensorType("float32", [2, 33]), "rate": gf.TensorType("int32", [])}
+    gf.trace(lambda power, rate: {"y": gf.ops.mfcc(power, rate)}, **types).save("m.ferry")
+    assert json.loads(cli("convert m.ferry -o n.ferry --json", 0).stdout)["report"]["ok"]

@@ -145,6 +145,10 @@ def _demanded(node: Node) -> Iterator[tuple[Value, Domain]]:
             yield inputs[1], domain & _with("distinct") if len(inputs) > 2 else domain
         case ops.one_hot if inputs[1].known is not None:
             yield inputs[0], _index(inputs[1].known.item())
+        case ops.mfcc:
+            # A spectrum reaches half the sample rate, and has to cover the filters.
+            lowest_rate = math.ceil(2 * attrs.get("highest", 4000))
+            yield inputs[1], _with("whole", low=lowest_rate, high=2 * lowest_rate)
         case ops.top_k:
             yield inputs[1], _length(_size(inputs[0], attrs.get("axis", -1)))
         case ops.reverse_sequence:
