@@ -113,7 +113,10 @@ class Executor:
         ]
         if types != [value.type for value in graph.inputs]:
             try:
-                graph = eliminate_common_subexpressions(graph, input_types=types, decompresses=True)
+                # Known shapes can settle an op's axes, and only then can it be expanded.
+                graph = eliminate_common_subexpressions(
+                    graph, input_types=types, expands=lambda op: True, decompresses=True
+                )
             except InternalError:
                 raise
             except GraphFerryError:

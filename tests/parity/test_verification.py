@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_against_another_file(tmp_path):
 )
 def test_a_failing_framework_is_reported(tmp_path, monkeypatch, code, timeout, message):
     (tmp_path / "tensorflow.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(processes, "TIMEOUT_SECONDS", timeout)
     with pytest.raises(gf.GraphFerryError, match=message):
         gf.verify(DIGITS)
