@@ -131,12 +131,12 @@ def _share_constants(copy: Program, original: Program) -> None:
         numbers = (x for x in tensors if x.dtype.kind in "iuf" and x.known.nbytes >= BULKY_BYTES)
         return [((x.type, x.name, x.known.flat[:8].tobytes()), x) for x in numbers]
 
-    twins = dict(bulky(original))
+    originals = dict(bulky(original))
     for key, value in bulky(copy):
-        if (twin := twins.get(key)) is not None:
+        if (match := originals.get(key)) is not None:
             bits = f"u{value.dtype.itemsize}"
-            if np.array_equal(value.known.view(bits), twin.known.view(bits)):
-                value.known = twin.known
+            if np.array_equal(value.known.view(bits), match.known.view(bits)):
+                value.known = match.known
         release_pages()
 
 

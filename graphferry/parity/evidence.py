@@ -46,7 +46,7 @@ def summarized(program: Program, sets: Sequence[Evidence], has_draws: bool) -> R
         if (value in varying or report.outputs[name].is_random) and not _is_always_empty(value)
     ]
     # Inputs can turn the draws off, but a match of flat values may be chance.
-    drawn = [y.name for y in outputs if len(y.sets) < len(sets) and not y.is_telling]
+    drawn = [y.name for y in outputs if len(y.sets) < len(sets) and not y.is_distinctive]
     tested = [output for output in outputs if output.name not in drawn]
     gaps = [f"the output {y.name!r} {gap}" for y in tested if (gap := y.gap())]
     if drawn and not tested and not has_draws:
@@ -75,7 +75,7 @@ class _Output(NamedTuple):
         return cls(name, [y for each in sets for y in _tensors(each.outputs[position])], sets)
 
     @property
-    def is_telling(self) -> bool:
+    def is_distinctive(self) -> bool:
         return any(y.size > _FEW and not is_flat(y) for y in self.results)
 
     def gap(self) -> str | None:
@@ -98,7 +98,7 @@ class _Output(NamedTuple):
     @property
     def is_flat(self) -> bool:
         values = np.concatenate([y.ravel() for y in self.results])
-        # A single number is as telling as any, unless it is zero.
+        # A single number proves as much as any, unless it is zero.
         is_alike = is_flat(values, thresholds(values.dtype).negligible)
         return is_alike and (values.size > 1 or not values.all())
 

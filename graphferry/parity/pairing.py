@@ -158,7 +158,7 @@ def _paired(
     kind: str, wanted: Mapping[str, Type], offered: Mapping[str, Type], remarks: list[str]
 ) -> dict[str, str]:
     """One of `offered` for each of `wanted` that has one: by name, or else by order and type."""
-    pairs = {name: twin for name in wanted if (twin := spelling(name, offered))}
+    pairs = {name: match for name in wanted if (match := spelling(name, offered))}
     for name, type in wanted.items():
         if name in pairs:
             continue

@@ -19,7 +19,12 @@ from graphferry.graph.randomness import seeded
 from graphferry.parity.comparison.distances import distances, root_mean_square, spread
 from graphferry.parity.comparison.likeness import Candidate, closest
 from graphferry.parity.comparison.local import LocalComparer
-from graphferry.parity.comparison.matching import Side, is_telling, match_tensors, varying_tensors
+from graphferry.parity.comparison.matching import (
+    Side,
+    is_distinctive,
+    match_tensors,
+    varying_tensors,
+)
 from graphferry.parity.comparison.tensors import compare
 from graphferry.parity.pairing import in_layout
 from graphferry.parity.references.spilling import PagedTensors, Spill
@@ -80,7 +85,7 @@ class _Alignment:
         def in_step(node: Node, inputs: Sequence[Any]) -> list[Any]:
             results = zip(node.outputs, run_node(node, inputs), strict=True)
             return [
-                spill(self._aligned(y) if is_telling(y) else y) if v in named else y
+                spill(self._aligned(y) if is_distinctive(y) else y) if v in named else y
                 for v, y in results
             ]
 

@@ -33,27 +33,29 @@ class Side:
         self.trace, self.tensors, self.feeds = trace, tensors, feeds
         self.criteria = Criteria(chosen=tolerance, is_local=True)
         self.varying = varying_tensors(trace)
-        self.telling = [n for n in tensors if n in self.varying and is_telling(tensors[n])]
+        self.distinctive = [n for n in tensors if n in self.varying and is_distinctive(tensors[n])]
         fed = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
-        self.pool = Pool(fed | {name: tensors[name] for name in self.telling})
+        self.pool = Pool(fed | {name: tensors[name] for name in self.distinctive})
         names = {tensor.value: name for name, tensor in trace.tensors.items()}
         self.outputs = [names.get(value) for value in trace.program.output_values.values()]
-        self.twins: dict[str, Comparison | None] = {}
+        self.matches: dict[str, Comparison | None] = {}
         self.reads: dict[str, tuple[str, ...]] = {}
 
     def look_in(self, other: Side) -> None:
         """Match each non-constant tensor with an equal one in the other model, if it has one."""
-        found = {n: other.pool.equal(self.tensors[n], self.criteria) for n in self.telling}
+        found = {n: other.pool.equal(self.tensors[n], self.criteria) for n in self.distinctive}
         values = {name: self.trace.tensors[name].value for name in found}
         drawn = _drawn(self.trace, {values[name] for name, row in found.items() if row})
-        self.twins = {name: row for name, row in found.items() if values[name] not in drawn}
+        self.matches = {name: row for name, row in found.items() if values[name] not in drawn}
         for name, tensor in self.trace.tensors.items():
             reads = tensor.reads if name in self.varying else ()
-            near = (n for r in reads for n in ([r] if r in self.twins else self.reads.get(r, [r])))
+            near = (
+                n for r in reads for n in ([r] if r in self.matches else self.reads.get(r, [r]))
+            )
             self.reads[name] = tuple(dict.fromkeys(near))
 
     def is_unmatched(self, name: str | None) -> bool:
-        return name is not None and name in self.twins and self.twins[name] is None
+        return name is not None and name in self.matches and self.matches[name] is None
 
     def reads_unmatched_floats(self, name: str | None) -> bool:
         unmatched = filter(self.is_unmatched, self.reads.get(name or "", ()))
@@ -65,14 +67,14 @@ class Side:
         for name in reversed(self.reads):
             if name in reached:
                 reached.update(filter(self.is_unmatched, self.reads[name]))
-        return {n: self.tensors[n] for n in self.twins if n in reached and self.is_unmatched(n)}
+        return {n: self.tensors[n] for n in self.matches if n in reached and self.is_unmatched(n)}
 
     def earliest(self, lost: Mapping[str, Array]) -> dict[str, Array]:
         return {n: x for n, x in lost.items() if not any(r in lost for r in self.reads[n])}
 
 
 def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> list[Comparison]:
-    """A comparison for each telling tensor of `ours`, given those of the outputs.
+    """A comparison for each non-constant tensor of `ours`, given those of the outputs.
 
     Each side must have looked in the other. A conversion fuses nodes, so a tensor without a
     counterpart is no fault by itself. One fails only if nothing has a counterpart from there to an
@@ -85,8 +87,8 @@ def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> li
         if not output.ok or (output.is_random and ours.is_unmatched(a))
     ]
     # A random, flat or rounded result can agree although the floats behind it do not.
-    weak = [pair for pair in pairs if pair[0] not in ours.twins]
-    weak += [(name, row.name) for name, row in ours.twins.items() if row and row.error is None]
+    weak = [pair for pair in pairs if pair[0] not in ours.matches]
+    weak += [(name, row.name) for name, row in ours.matches.items() if row and row.error is None]
     ends += [
         (a, b)
         for a, b in weak
@@ -97,7 +99,7 @@ def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> li
 
     def row(name: str) -> Comparison:
         tensor, data = ours.trace.tensors[name], ours.tensors[name]
-        if match := ours.twins[name]:
+        if match := ours.matches[name]:
             found = replace(match, note=f"matches {match.name}", shape=None)
         elif name in faults:
             found = faults[name]
@@ -111,7 +113,7 @@ def match_tensors(ours: Side, theirs: Side, outputs: Iterable[Comparison]) -> li
             found, type=str(type_of(data)), reads=ours.reads[name], reference_shape=data.shape
         )
 
-    return [row(name) for name in ours.twins]
+    return [row(name) for name in ours.matches]
 
 
 def _faults(
@@ -163,6 +165,6 @@ def _drawn(trace: Trace, matched: set[Value]) -> set[Value]:
     return drawn
 
 
-def is_telling(x: Array) -> bool:
+def is_distinctive(x: Array) -> bool:
     """A flat tensor would match by chance."""
     return x.size == 1 or not is_flat(x)
