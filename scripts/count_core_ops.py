@@ -5,13 +5,16 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.graph import OPS, Op
 
-_NOT_NUMERIC = (ops.strings, ops.examples, ops.image_decoding, ops.audio, ops.compression)
+_NOT_NUMERIC = (
+    *("strings", "encodings", "hashing", "tokens", "printing", "examples", "serialization"),
+    *("image_decoding", "image_encoding", "jpeg_windows", "audio", "compression"),
+)
 """The families that work on text, or that encode and decode files and messages."""
 
 
 def core_ops() -> list[Op]:
     """The numeric ops that have no decomposition. A back end receives every other one expanded."""
-    left_out = {family.__name__ for family in _NOT_NUMERIC}
+    left_out = {f"{ops.__name__}.{family}" for family in _NOT_NUMERIC}
     return [
         op
         for op in OPS.values()

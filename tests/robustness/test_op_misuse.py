@@ -14,7 +14,7 @@ from graphferry.graph.interpreter import Runner
 
 DTYPES = ["string", "bool", "int32", "uint8", "uint64", "float32", "bfloat16", "complex64", "int4"]
 # The inputs of a subgraph get their types from its node, so they cannot be at odds with it.
-BUILTIN = [n for n, op in OPS.items() if op.is_builtin and op.samples and n not in ("if", "while")]
+BUILTIN = [n for n, op in OPS.items() if op.is_builtin and op.samples and not op.regions]
 
 
 def retyped(x, dtype):
