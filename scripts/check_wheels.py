@@ -14,6 +14,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+UV = find_uv_bin()  # Once: its first call is not safe in threads.
 PROJECT = Path(__file__).parent.parent / "pyproject.toml"
 PLATFORMS = [
     "x86_64-manylinux_2_28",
@@ -26,7 +27,7 @@ PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 
 
 def resolve(platform: str, python: str) -> subprocess.CompletedProcess[str]:
-    command = [find_uv_bin(), "pip", "compile", str(PROJECT), "--only-binary", ":all:"]
+    command = [UV, "pip", "compile", str(PROJECT), "--only-binary", ":all:"]
     command += ["--python-platform", platform, "--python-version", python]
     command += ["--python", sys.executable]
     return subprocess.run(command, capture_output=True, text=True)
