@@ -96,6 +96,14 @@ def test_a_long_sum_of_equal_terms_may_drift_and_one_of_mixed_signs_may_not():
     assert not judged(lambda x: ops.reduce_sum(x, 0), mixed.sum(0) * 1.001, mixed).ok
 
 
+def test_a_half_precision_mean_may_be_summed_in_half_precision():
+    x = (floats(16, 256) / 1000 + floats(16, 1)).astype("float16")
+    totals = np.cumsum(x.reshape(16, 64, 4), 1, dtype="float16")[:, -1]
+    mean = (totals.sum(1, "float32") / 256).astype("float16")
+    assert judged(lambda x: ops.reduce_mean(x, 1), mean, x).ok
+    assert not judged(lambda x: ops.reduce_mean(x, 1), mean * np.float16(1.2), x).ok
+
+
 def test_half_precision_may_be_computed_in_float32():
     x, w = X.astype("float16"), W.astype("float16")
     wide = np.tanh(np.tanh(x.astype("float32") @ w) @ w.T.astype("float32")).astype("float16")

@@ -57,6 +57,7 @@ _MOST_AMPLITUDE = 2.0**-5
 
 _ITERATIVE_GAIN = 8.0
 _NARROW_SUM_GAIN = 2.0
+_RUNNING_TOTALS = 4
 
 
 class Sample(NamedTuple):
@@ -293,12 +294,19 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
         else:
             operands = [x if op.elementwise and x in results else perturb(x, gain) for x in inputs]
         if SUMMED in op.accuracy:
-            operands[0] = _perturb_terms(operands[0], _growth(node, inputs), by=by)
+            operands[0] = as_terms(operands[0], inputs[0], _growth(node, inputs))
         outputs = [
             perturb(y, gain, is_absolute=ABSOLUTE in op.accuracy) for y in remake(node, operands)
         ]
         results.update(outputs)
         return outputs
+
+    def as_terms(x: Value, unperturbed: Value, growth: Value) -> Value:
+        widening = unperturbed.made_by(ops.cast)
+        if widening and _precision(narrow := widening.inputs[0]) and narrow.dtype.itemsize == 2:
+            # TensorFlow keeps a few running totals in the narrow float itself.
+            return ops.cast(_perturb_terms(narrow, growth / _RUNNING_TOTALS, by=by), x.dtype)
+        return _perturb_terms(x, growth, by=by)
 
     def cast(node: Node, x: Value) -> Value:
         if _precision(x) and x.dtype.itemsize == 2 and node.outputs[0].dtype == FLOAT32:
