@@ -19,6 +19,7 @@ from graphferry.parity.comparison.tensors import compare, criteria_of
 from graphferry.parity.inputs import generate_feed_sets
 from graphferry.parity.references.processes import ReferenceFailed, RunFailed
 from graphferry.parity.references.runners import Imported, Results
+from graphferry.parity.references.tracing import first_arguments
 from graphferry.parity.reports.report import Comparison, Report
 
 ADVICE = "\nThe inputs were generated; give real ones with --input, or sizes with --shape."
@@ -99,9 +100,7 @@ class Trial:
     @cached_property
     def _samples(self) -> Sequence[Samples]:
         """For each output of each step."""
-        program = self.model.program
-        args = [*Model(program).arguments(self.feeds), *program.state.values()]
-        return self.noise.samples(args)
+        return self.noise.samples(first_arguments(self.model.program, self.feeds))
 
     @property
     def description(self) -> str:

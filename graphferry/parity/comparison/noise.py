@@ -196,8 +196,11 @@ def _bits(x: Array) -> Array:
     return x.view(f"u{x.itemsize}")
 
 
-def _internal(name: str) -> Callable[[Callable[..., Any]], Any]:
-    return primitive(name, types=lambda x, *_, **__: x.type, is_random=True, is_registered=False)
+def _internal(
+    name: str, types: Callable[..., Any] = lambda x, *_, **__: x.type
+) -> Callable[[Callable[..., Any]], Any]:
+    """Declare an op of this module. It is marked as random, so that it is never folded."""
+    return primitive(name, types=types, is_random=True, is_registered=False)
 
 
 @_internal("perturb")
@@ -334,23 +337,13 @@ def _growth(node: Node, inputs: Sequence[Value]) -> Value:
     return growth if node.op is ops.cumsum else growth / 2
 
 
-@primitive(
-    "widen",
-    types=lambda x, dtype: TensorType(dtype, x.shape),
-    is_random=True,
-    is_registered=False,
-)
+@_internal("widen", lambda x, dtype: TensorType(dtype, x.shape))
 def _widen_in_run(x: Array, /, dtype: DType) -> Array:
     """A cast that is never folded, so that only one wide copy of a weight exists at a time."""
     return x.astype(dtype)
 
 
-@primitive(
-    "wide_product",
-    types=lambda x, w: TensorType(x.dtype, x.shape and (*x.shape[:-1], w.dims[1])),
-    is_random=True,
-    is_registered=False,
-)
+@_internal("wide_product", lambda x, w: TensorType(x.dtype, x.shape and (*x.shape[:-1], w.dims[1])))
 def _wide_product(x: Array, weights: Array, /) -> Array:
     """`x` times a narrower matrix, of which a few columns are widened at a time."""
     step = max(1, 16 * _BLOCK // len(weights))

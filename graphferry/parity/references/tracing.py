@@ -13,6 +13,11 @@ from graphferry.importer.request import Request
 from graphferry.importer.source import SourceModel
 
 
+def first_arguments(program: Program, feeds: Mapping[str, Any]) -> list[Any]:
+    """What the graph of `program` takes on a first run: the inputs, and then the saved state."""
+    return [*Model(program).arguments(feeds), *program.state.values()]
+
+
 @dataclass(frozen=True)
 class Trace:
     program: Program
@@ -22,8 +27,7 @@ class Trace:
     """The calls that a framework must have inlined to reach them."""
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
-        """What the graph takes on a first run."""
-        return [*Model(self.program).arguments(feeds), *self.program.state.values()]
+        return first_arguments(self.program, feeds)
 
     @classmethod
     def of(cls, source: SourceModel, request: Request) -> Trace:
