@@ -22,6 +22,7 @@ from graphferry.errors import (
     UnknownDtype,
     suppress_refusal,
 )
+from graphferry.exporter.ends import without_missing_ends
 from graphferry.exporter.options import Options
 from graphferry.exporter.saving import choose_format, save
 from graphferry.graph import Program, TensorType
@@ -151,8 +152,7 @@ class Search:
                 return way
         self._largest = max(self._largest, size := _size(program))
         if (path := attempt.destination) is not None:
-            moved = [x for x in attempt.options.channels_first if spelling(x, program.inputs)]
-            attempt = replace(attempt, options=replace(attempt.options, channels_first=moved))
+            attempt = replace(attempt, options=without_missing_ends(attempt.options, program))
             with tempfile.TemporaryDirectory() as folder:
                 save(program, Path(folder, f"model{path.suffix}"), attempt.options)
         required = tuple(name for name in program.inputs if name not in program.defaults)

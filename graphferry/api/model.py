@@ -112,15 +112,23 @@ class Model:
         opset: int | None = None,
         format: str | None = None,
         channels_first: Sequence[str] = (),
+        *,
+        channels_last: Sequence[str] = (),
+        rename: Mapping[str, str] | None = None,
+        float16: bool = False,
     ) -> Written:
         """Write the model as .ferry, .onnx or .pb, by the suffix; or with `format="saved_model"`.
 
-        `opset` is ONNX's. The inputs named in `channels_first` get their last axis in second place.
+        `opset` is ONNX's. The inputs and outputs in `channels_first` get their last axis in second
+        place, and those in `channels_last` their second axis last. Both go by the names from before
+        `rename`. `float16` stores the weights in half the room, and still computes in float32.
         """
         from graphferry.exporter.saving import save
 
+        first, last = ([x] if isinstance(x, str) else x for x in (channels_first, channels_last))
+        options = Options(format, opset, first, last, rename or {}, float16)
         with self.limits.applied():
-            return save(self.program, Path(path), Options(format, opset, channels_first))
+            return save(self.program, Path(path), options)
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         """`feeds`, checked and converted, in the order of the inputs and with defaults filled in."""

@@ -102,6 +102,10 @@ def changed_flags(flags: Flags, old: Attempt, way: Way, *, needs_inputs: bool = 
         changes["--opset"] = []
     if list(new.options.channels_first) != list(old.options.channels_first):
         changes["--channels-first"] = new.options.channels_first
+    if list(new.options.channels_last) != list(old.options.channels_last):
+        changes["--channels-last"] = new.options.channels_last
+    if new.options.rename != old.options.rename:
+        changes["--rename"] = [f"{name}={to}" for name, to in new.options.rename.items()]
     return changes
 
 

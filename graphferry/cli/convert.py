@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from graphferry.exporter.options import Options
     from graphferry.parity.conversion import Conversion
 
-_WRITING = ("-o", "--format", "--opset", "--channels-first", "--strict")
+_WRITING: tuple[str, ...] = ("-o", "--format", "--opset", "--float16", "--strict")
+_WRITING += ("--channels-first", "--channels-last", "--rename")
 _CHECKING = ("--strict", "--input", "--seed", "--tolerance")
 
 
@@ -30,8 +31,21 @@ _CHECKING = ("--strict", "--input", "--seed", "--tolerance")
     "--opset", type=int, metavar="N", help="The ONNX opset. [default: the lowest from 18]"
 )
 @click.option(
-    "--channels-first", multiple=True, metavar="NAME", help="Make an NHWC input NCHW. Repeatable."
+    "--channels-first",
+    multiple=True,
+    metavar="NAME",
+    help="Make an NHWC input or output NCHW. Repeatable.",
 )
+@click.option(
+    "--channels-last",
+    multiple=True,
+    metavar="NAME",
+    help="Make an NCHW input or output NHWC. Repeatable.",
+)
+@click.option(
+    "--rename", multiple=True, metavar="OLD=NEW", help="Rename an input or output. Repeatable."
+)
+@click.option("--float16", is_flag=True, help="Store the weights as float16.")
 @options.input_option
 @options.seed_option
 @options.tolerance_option
@@ -43,6 +57,9 @@ def convert(
     format: str | None,
     opset: int | None,
     channels_first: tuple[str, ...],
+    channels_last: tuple[str, ...],
+    rename: tuple[str, ...],
+    float16: bool,
     files: options.InputFiles,
     seed: int,
     tolerance: float | None,
@@ -63,7 +80,8 @@ def convert(
     from graphferry.exporter.saving import check_destination
     from graphferry.parity.conversion import refuse_oversized
 
-    wanted = Options(format, opset, channels_first)
+    names = dict(options.pairs("--rename", rename))
+    wanted = Options(format, opset, channels_first, channels_last, names, float16)
     target = check_destination(destination, wanted)
     with choice.advising(destination, wanted):
         refuse_oversized(choice.path, choice.request(), target)

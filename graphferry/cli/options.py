@@ -45,9 +45,9 @@ class ModelChoice:
         from graphferry.graph.feeds import spelling
         from graphferry.importer.request import Request
 
-        shapes = {name: _spec(text) for name, text in _pairs("--shape", self.shape)}
+        shapes = {name: _spec(text) for name, text in pairs("--shape", self.shape)}
         cuts = [name for name in self.cut if spelling(name, shapes) is None]
-        fixed = {name: _value(text) for name, text in _pairs("--set", self.set)}
+        fixed = {name: _value(text) for name, text in pairs("--set", self.set)}
         inputs = {**dict.fromkeys(cuts), **shapes}
         tags = self.tags.split(",") if self.tags else None
         request = Request.of(inputs, self.output or None, self.signature, None, fixed, tags)
@@ -104,16 +104,16 @@ class ModelChoice:
         return words + ["--output-all"] * self.output_all
 
 
-def _pairs(flag: str, texts: Iterable[str]) -> list[tuple[str, str]]:
-    pairs = {}
+def pairs(flag: str, texts: Iterable[str]) -> list[tuple[str, str]]:
+    found = {}
     for text in texts:
         name, equals, value = text.partition("=")
         if not (name and equals):
             raise GraphFerryError(f"{flag} takes NAME=VALUE, got {text!r}")
-        if name in pairs:
+        if name in found:
             raise GraphFerryError(f"{flag} is given twice for {name!r}")
-        pairs[name] = value
-    return list(pairs.items())
+        found[name] = value
+    return list(found.items())
 
 
 def _spec(text: str) -> InputSpec:
@@ -156,7 +156,7 @@ def _note_debug(ctx: click.Context, _: click.Parameter, times: int) -> None:
 
 def _apply_limits(ctx: click.Context, _: click.Parameter, texts: Sequence[str]) -> None:
     names = [field.name for field in fields(LIMITS)]
-    given = _pairs("--limit", texts)
+    given = pairs("--limit", texts)
     for name, number in given:
         if name not in names:
             raise GraphFerryError(f"there is no limit {name!r}; choose from {', '.join(names)}")

@@ -11,13 +11,19 @@ class Options:
     format: str | None = None
     opset: int | None = None
     channels_first: Sequence[str] = ()
-    """Inputs that the written model takes with their last axis moved to second place."""
+    """Inputs and outputs that the file has with their last axis moved to second place."""
+    channels_last: Sequence[str] = ()
+    """Those that it has with their second axis moved to the end."""
+    rename: Mapping[str, str] = field(default_factory=dict)
+    """The file's name for each input or output that is to have another."""
+    float16: bool = False
+    """Whether to store weights as float16. A format that folds weights has to do so itself."""
 
 
 @dataclass(frozen=True)
 class Written:
     renamed_inputs: Mapping[str, str] = field(default_factory=dict)
-    """The new name of each input whose own the format does not allow."""
+    """The new name of each input that was renamed, as asked or as the format demands."""
     renamed_outputs: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     """What the user should be told, such as each check that was dropped."""

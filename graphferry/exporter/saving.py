@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from graphferry import ops
-from graphferry.errors import GraphFerryError, suggestions
+from graphferry.errors import GraphFerryError
+from graphferry.exporter.ends import Ends
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import check_replaceable_folder, staged_model
 from graphferry.formats.registry import FORMATS, Format
-from graphferry.graph import Builder, Program, TensorType
-from graphferry.graph.feeds import spelling
-from graphferry.graph.rewrite import replay
+from graphferry.graph import Program
+from graphferry.passes.float16 import with_float16_weights
 
 
 def choose_format(path: Path, name: str | None = None) -> Format:
@@ -49,41 +48,22 @@ def save(program: Program, path: Path, options: Options) -> Written:
     format = check_destination(path, options)
     assert format.write is not None
     settings = {name: getattr(options, name) for name in format.write_options}
-    if options.channels_first:
-        program = _with_channels_first(program, options.channels_first)
+    ends = Ends.of(program, options)
+    changed = ends.applied(program)
+    if options.float16 and "float16" not in settings:
+        changed = replace(changed, graph=with_float16_weights(changed.graph))
     with staged_model(path) as temporary:
-        return format.write(program, temporary, **settings) or Written()
+        written = format.write(changed, temporary, **settings) or Written()
 
+    def in_file(names: Iterable[str], by_format: Mapping[str, str]) -> dict[str, str]:
+        asked = {name: ends.names.get(name, name) for name in names}
+        final = {name: by_format.get(new, new) for name, new in asked.items()}
+        return {name: new for name, new in final.items() if new != name}
 
-def channels_first_inputs(program: Program, names: Sequence[str]) -> list[str]:
-    """`names` as the program spells them."""
-    found = [spelling(name, program.inputs) for name in names]
-    for name, ours in zip(names, found, strict=True):
-        if ours is None:
-            hint = suggestions(name, program.inputs)
-            raise GraphFerryError(f"the model has no input named {name!r}.{hint}")
-        if (program.input_values[ours].rank or 0) < 3 or ours in program.defaults:
-            raise GraphFerryError(
-                f"{name!r} is not a required input with spatial axes and channels"
-            )
-    return list(dict.fromkeys(filter(None, found)))
-
-
-def _with_channels_first(program: Program, names: Sequence[str]) -> Program:
-    moved = {program.input_values[name] for name in channels_first_inputs(program, names)}
-    with Builder() as builder:
-        args = []
-        for value in program.graph.inputs:
-            if value in moved:
-                batch, *spatial, channels = value.tensor.labelled_shape or ()
-                first = builder.input(TensorType(value.dtype, (batch, channels, *spatial)))
-                args.append(ops.move_axis(first, 1, -1))
-            else:
-                args.append(builder.input(value.type))
-        new = replay(program.graph, args)
-        named = {
-            name: new[value] for name, value in program.graph.names.items() if value not in moved
-        }
-        return replace(
-            program, graph=builder.finish([new[y] for y in program.graph.outputs], named)
-        )
+    if not ends.names:
+        return written
+    return replace(
+        written,
+        renamed_inputs=in_file([*program.inputs, *program.unused_inputs], written.renamed_inputs),
+        renamed_outputs=in_file(program.outputs, written.renamed_outputs),
+    )

@@ -125,6 +125,7 @@ _TENSORFLOW: dict[str, Any] = {
     "isolate": Lazy("importer.tensorflow.extraction:isolate"),
     "mappings": Lazy("mappings:tensorflow_table"),
     "has_magic": False,
+    "write_options": ["float16"],
     "check_size": Lazy("exporter.tensorflow.writer:check_size"),
 }
 
@@ -168,7 +169,7 @@ register(
         extract=Lazy("importer.onnx.extraction:extract"),
         isolate=Lazy("importer.onnx.extraction:isolate"),
         write=Lazy("exporter.onnx.writer:write_onnx"),
-        write_options=["opset"],
+        write_options=["opset", "float16"],
         mappings=Lazy("mappings:onnx_table"),
         message="onnx.ModelProto",
         has_magic=False,

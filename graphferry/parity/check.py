@@ -168,7 +168,7 @@ class Check:
                     warnings[f"the other model's {name!r} has its channels on another axis"] = None
             return outputs
 
-        first, *later = map(laid_out, (actual.outputs, *actual.later))
+        first, *later = map(laid_out, map(self.other.restored, (actual.outputs, *actual.later)))
         report = trial.report(expected, actual._replace(outputs=first, later=later), self.tolerance)
         return replace(report, warnings=list(warnings))
 
@@ -263,7 +263,12 @@ class _OtherNodes:
         source = Side(check._trace, run.expected.tensors, run.trial.feeds, check.tolerance)
         try:
             tensors, rows = follow_conversion(
-                source, run.expected.outputs, self.trace, feeds, list(report.outputs.values())
+                source,
+                run.expected.outputs,
+                self.trace,
+                feeds,
+                list(report.outputs.values()),
+                self.other.restored,
             )
         except InternalError:
             raise

@@ -12,9 +12,10 @@ import numpy as np
 
 from graphferry.api.inspection import model_notes
 from graphferry.errors import GraphFerryError, suppress_refusal
+from graphferry.exporter.ends import Ends
 from graphferry.exporter.options import Options, Written
 from graphferry.exporter.replacing import staged_model
-from graphferry.exporter.saving import channels_first_inputs, check_destination, save
+from graphferry.exporter.saving import check_destination, save
 from graphferry.formats.memory_maps import release_pages
 from graphferry.formats.payloads import BULKY_BYTES, mapping_files
 from graphferry.formats.registry import Format
@@ -93,7 +94,7 @@ def convert(
         with staged_model(destination) as temporary:
             written = save(model.program, temporary, options)
             copy = _reopened(model, temporary, str(destination), options, written)
-            outcome = _checked(model, copy, feeds, tolerance, seed)
+            outcome = _checked(model, copy, feeds, tolerance, seed, options.float16)
             outcome = replace(outcome, notes=[*written.notes, *model_notes(model.program)])
             is_lacking = strict and outcome.verdict is not Verdict.VERIFIED
             if outcome.verdict is Verdict.DIFFERS or is_lacking:
@@ -119,8 +120,8 @@ def _reopened(
     inputs = {
         name: its for name, new in renamed.items() if (its := spelling(new, copy.program.inputs))
     }
-    moved = channels_first_inputs(program, options.channels_first)
-    return Counterpart(copy, model, inputs, channels_first=moved)
+    moves = Ends.of(program, options).moves
+    return Counterpart(copy, model, inputs, input_moves=moves, output_moves=moves)
 
 
 def _share_constants(copy: Program, original: Program) -> None:
@@ -146,9 +147,10 @@ def _checked(
     feeds: Mapping[str, Any] | None,
     tolerance: float | None,
     seed: int,
+    float16: bool,
 ) -> Conversion:
     try:
-        trials = Trial.several(model, feeds, seed)
+        trials = Trial.several(model, feeds, seed, float16=float16)
     except GraphFerryError as error:
         if feeds is not None or error.keeps_class:
             raise
@@ -158,7 +160,8 @@ def _checked(
     def against(run: Runner, best: Verdict, reason: str | None = None) -> Conversion:
         check = Check(model, run, trials, copy, run_copy, tolerance, is_own_export=True)
         try:
-            report = check.of_outputs(settles=True)
+            # With other weights, no node of the file can be held to the source's own rounding.
+            report = check.of_outputs(settles=not float16)
         except SubjectFailed as error:
             return Conversion(Verdict.DIFFERS, str(error))
         except RunFailed as error:

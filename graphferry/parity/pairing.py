@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from graphferry.errors import GraphFerryError, suppress_refusal
+from graphferry.exporter.ends import TO_FIRST, TO_LAST, Move
 from graphferry.graph import TensorType, Type, Value
 from graphferry.graph.dtypes import is_integer
 from graphferry.graph.feeds import spelling
@@ -28,10 +29,9 @@ class Counterpart:
     inputs: Mapping[str, str]
     """Its name for each of the model's inputs that it has."""
     remarks: Sequence[str] = ()
-    channels_first: Sequence[str] = ()
-    """The model's inputs that it is known to take with their last axis in second place."""
-    channels_last: Sequence[str] = ()
-    """Those that it takes with their second axis last."""
+    input_moves: Mapping[str, Move] = field(default_factory=dict)
+    """For the model's inputs that it is known to take with their channels on another axis."""
+    output_moves: Mapping[str, Move] = field(default_factory=dict)
 
     @classmethod
     def of(cls, against: Any, model: Imported) -> Counterpart:
@@ -47,12 +47,13 @@ class Counterpart:
         if lacking := [name for name in theirs if name not in pairs]:
             raise _unpaired("input", lacking[0], other, model, ours)
         inputs = {name: its_name for its_name, name in pairs.items()}
-        shapes, moved = {}, {axis: list[str]() for axis in (None, 1, -1)}
+        shapes, moves = {}, {}
         for name, its_name in inputs.items():
             a, b = ours[name], theirs[its_name]
             if isinstance(a, TensorType) and isinstance(b, TensorType):
-                axis, shape = _best_layout(a.shape, b.shape)
-                moved[axis].append(name)
+                move, shape = _best_layout(a.shape, b.shape)
+                if move:
+                    moves[name] = move
                 if compatible(a.shape, shape) and merge_shapes(a.shape, shape) != a.shape:
                     shapes[name] = merge_shapes(a.shape, shape)
         if shapes or outputs != list(model.program.outputs):
@@ -66,31 +67,40 @@ class Counterpart:
             model = replace(model, request=request, program=model.source.translate(request))
         if not (model.program.state and other.program.state):
             model, other = replace(model, steps=1), replace(other, steps=1)
-        return cls(other, model, inputs, remarks, moved[1], moved[-1])
+        return cls(other, model, inputs, remarks, moves)
 
     def feeds(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         def laid_out(name: str, x: Any) -> Any:
-            if name in self.channels_first:
-                return np.moveaxis(x, -1, 1)
-            return np.moveaxis(x, 1, -1) if name in self.channels_last else x
+            return np.moveaxis(x, *self.input_moves[name]) if name in self.input_moves else x
 
         given = {
             self.inputs[name]: laid_out(name, x) for name, x in feeds.items() if name in self.inputs
         }
         return self.model.conformed(given)
 
+    def restored(self, outputs: Sequence[Any]) -> list[Any]:
+        """Its `outputs`, with the channels that are known to have moved where the model has them."""
+        return [
+            np.moveaxis(y, *self.output_moves[name][::-1]) if name in self.output_moves else y
+            for name, y in zip(self.original.program.outputs, outputs, strict=False)
+        ]
 
-def _best_layout(ours: Shape, theirs: Shape) -> tuple[int | None, Shape]:
-    """Where the other model has the channels, if not where we do; and its shape in our layout.
+
+def _best_layout(ours: Shape, theirs: Shape) -> tuple[Move | None, Shape]:
+    """How the other model has moved the channels, if it has; and its shape in our layout.
 
     Open sizes fit anything, so the layout in which the most known sizes agree is taken.
     """
     if ours is None or theirs is None or len(ours) != len(theirs) or len(ours) < 3:
         return None, theirs
     batch, *rest = theirs
-    layouts = {None: theirs, 1: (batch, *rest[1:], rest[0]), -1: (batch, rest[-1], *rest[:-1])}
+    layouts = {
+        None: theirs,
+        TO_FIRST: (batch, *rest[1:], rest[0]),
+        TO_LAST: (batch, rest[-1], *rest[:-1]),
+    }
 
-    def agreement(layout: tuple[int | None, Shape]) -> tuple[bool, int]:
+    def agreement(layout: tuple[Move | None, Shape]) -> tuple[bool, int]:
         pairs = zip(ours, layout[1] or (), strict=True)
         return compatible(ours, layout[1]), sum(a == b for a, b in pairs if a is not None)
 

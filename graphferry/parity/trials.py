@@ -12,10 +12,11 @@ from graphferry import ops
 from graphferry.api.model import Model
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Builder, Program
+from graphferry.graph.dtypes import FLOAT16
 from graphferry.graph.rewrite import inline
 from graphferry.graph.types import type_of
 from graphferry.parity.comparison.noise import RoundingNoise, Samples
-from graphferry.parity.comparison.tensors import compare, criteria_of
+from graphferry.parity.comparison.tensors import compare, criteria_of, thresholds
 from graphferry.parity.inputs import generate_feed_sets
 from graphferry.parity.references.processes import ReferenceFailed, RunFailed
 from graphferry.parity.references.runners import Imported, Results
@@ -47,12 +48,15 @@ class Trial:
         return cls(model, model.conformed(feeds), _noise_of(model))
 
     @classmethod
-    def several(cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int) -> list[Trial]:
+    def several(
+        cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int, *, float16: bool = False
+    ) -> list[Trial]:
+        """With `float16`, the rounding of the weights to float16 is allowed for."""
+        noise = _noise_of(model, float16)
         if feeds is not None:
             _check_loops_end(model.program, feeds)
-            return [cls.given(model, feeds)]
+            return [cls(model, model.conformed(feeds), noise)]
         PROGRESS.info("generating inputs")
-        noise = _noise_of(model)
         return [
             cls(
                 model,
@@ -80,6 +84,8 @@ class Trial:
         def compared(position: int, name: str, step: int) -> Comparison:
             value = program.graph.outputs[position]
             own = criteria[value]
+            if self.noise.float16:
+                own = own._replace(decisive=max(own.decisive, thresholds(FLOAT16).decisive))
             if step:  # Whatever reached the state may reach this output now.
                 state = [criteria[y] for y in program.graph.outputs[len(program.outputs) :]]
                 own = own._replace(is_random=any(each.is_random for each in (own, *state)))
@@ -122,11 +128,11 @@ def _check_loops_end(program: Program, feeds: Mapping[str, Any]) -> None:
                 raise
 
 
-def _noise_of(model: Imported) -> RoundingNoise:
+def _noise_of(model: Imported, float16: bool = False) -> RoundingNoise:
     """That of a graph which takes the model's steps on the same inputs, and gives all the outputs."""
     program = model.program
     if model.steps == 1:
-        return RoundingNoise(program.graph)
+        return RoundingNoise(program.graph, float16)
     with Builder() as builder:
         args = [builder.input(x.type) for x in program.graph.inputs]
         outputs = []
@@ -134,4 +140,4 @@ def _noise_of(model: Imported) -> RoundingNoise:
             results = inline(program.graph, args)
             outputs += results[: len(program.outputs)]
             args[len(program.inputs) :] = results[len(program.outputs) :]
-        return RoundingNoise(builder.finish(outputs))
+        return RoundingNoise(builder.finish(outputs), float16)

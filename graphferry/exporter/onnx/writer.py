@@ -49,6 +49,7 @@ from graphferry.graph import (
     inline,
     rewrite,
 )
+from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
 from graphferry.runtime.precision import widen_float_chains
@@ -60,7 +61,9 @@ _CHANNELS_FIRST = (
 _USERS_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
-def write_onnx(program: Program, path: Path, opset: int | None = None) -> Written:
+def write_onnx(
+    program: Program, path: Path, opset: int | None = None, float16: bool = False
+) -> Written:
     """`opset` is by default the lowest that expresses the model."""
     if opset is not None and opset not in OPSETS:
         raise GraphFerryError(
@@ -69,6 +72,8 @@ def write_onnx(program: Program, path: Path, opset: int | None = None) -> Writte
     program = with_unused_inputs(with_optionals_for_defaults(program), is_passable)
     ranked = with_declarable_inputs(program)
     graph, version = _translated(ranked, opset)
+    if float16:
+        graph = OnnxTranslation(program, version, ()).apply(with_float16_weights(graph))
     if opset is None:
         check_ends(program)
     model = helper.make_model(

@@ -27,6 +27,7 @@ from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
 from graphferry.formats.wire import Encoded
 from graphferry.graph import Graph, Program, TensorType, Type, constant
 from graphferry.graph.feeds import spelling
+from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.runtime.precision import widen_float_chains
 
@@ -48,9 +49,9 @@ class _Ends(NamedTuple):
     payloads: Payloads
 
 
-def write_graph_def(program: Program, path: Path) -> Written:
+def write_graph_def(program: Program, path: Path, float16: bool = False) -> Written:
     graph_def = message("GraphDef")()
-    ends = _fill(graph_def, program)
+    ends = _fill(graph_def, program, float16)
     _write(graph_def, ends.payloads, path)
     inputs, outputs = _renamed(ends.inputs), _renamed(ends.outputs)
     notes = [
@@ -62,7 +63,7 @@ def write_graph_def(program: Program, path: Path) -> Written:
     return Written(inputs, outputs, carried=carried, notes=[*ends.notes, *notes])
 
 
-def write_saved_model(program: Program, path: Path) -> Written:
+def write_saved_model(program: Program, path: Path, float16: bool = False) -> Written:
     """`path` is the folder to create. The signature's keys are the program's own names."""
     saved_model = message("SavedModel")(saved_model_schema_version=1)
     meta_graph = saved_model.meta_graphs.add(
@@ -72,7 +73,7 @@ def write_saved_model(program: Program, path: Path) -> Written:
             "stripped_default_attrs": True,
         }
     )
-    ends = _fill(meta_graph.graph_def, program)
+    ends = _fill(meta_graph.graph_def, program, float16)
     signature = message("SignatureDef")(
         method_name="tensorflow/serving/predict",
         inputs=_tensor_infos(ends.inputs),
@@ -107,7 +108,7 @@ def _tensor_infos(ends: Mapping[str, _End]) -> dict[str, Any]:
     }
 
 
-def _fill(graph_def: Any, program: Program) -> _Ends:
+def _fill(graph_def: Any, program: Program, float16: bool) -> _Ends:
     check_size(program)
     program = with_unused_inputs(with_optional_as_tensors(program), _is_passable)
     inputs, outputs = list(program.inputs), list(program.outputs)
@@ -123,7 +124,7 @@ def _fill(graph_def: Any, program: Program) -> _Ends:
             f"feed it the output {printable(after)} to carry it into the next run"
         )
     _check_ends([*inputs, *outputs], program)
-    graph = _translated(program)
+    graph = _translated(program, float16)
     graph_def.versions.producer = GRAPH_DEF_VERSION
     writer = Writer(graph_def.node, graph_def.library)
     ends = _Ends({}, {}, carried, notes, writer.payloads)
@@ -182,10 +183,10 @@ def _check_ends(names: Sequence[str], program: Program) -> None:
             )
 
 
-def _translated(program: Program) -> Graph:
+def _translated(program: Program, float16: bool) -> Graph:
     translation = Translation(exports, program)
     graph = simplify(program.graph, keep=exports.load().rules, decompresses=False)
     graph = widen_float_chains(fold_empty_results(graph))
     graph = translation.apply(guard_against_grappler(graph))
     translation.check()
-    return graph
+    return translation.apply(with_float16_weights(graph)) if float16 else graph

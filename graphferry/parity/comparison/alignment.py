@@ -6,7 +6,7 @@ accumulate, so a small fault shows even in a model whose outputs rounding moves 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,14 +43,17 @@ def follow_conversion(
     trace: Trace,
     feeds: Mapping[str, Any],
     outputs: Sequence[Comparison],
+    restored: Callable[[Sequence[Any]], list[Any]],
 ) -> tuple[list[Comparison], list[Comparison]]:
     """The comparisons of the source's tensors with those of the conversion that `trace` describes.
 
-    Also `outputs` again, with each doubt settled if the tensors settle it.
+    Also `outputs` again, with each doubt settled if the tensors settle it. `restored` gives the
+    conversion's outputs the source's layout.
     """
     alignment = _Alignment(source)
     with seeded(0), np.errstate(all="ignore"):
         tensors, results = alignment.run(trace, feeds)
+    results = restored(results)
     other = Side(trace, tensors, feeds, source.criteria.chosen)
     source.look_in(other)
     other.look_in(source)

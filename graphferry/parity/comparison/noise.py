@@ -30,6 +30,7 @@ from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.graph.rewrite import remake
 from graphferry.graph.traits import ABSOLUTE, EXACT, ITERATIVE, SUMMED
+from graphferry.passes.float16 import fits_float16
 from graphferry.passes.lowering import lower
 from graphferry.passes.rounding import is_trained_layer
 
@@ -57,6 +58,7 @@ _MOST_AMPLITUDE = 2.0**-5
 
 _ITERATIVE_GAIN = 8.0
 _NARROW_SUM_GAIN = 2.0
+_FLOAT16_GAIN = _PRECISIONS["float16"].amplitude / _PRECISIONS["float32"].amplitude
 _RUNNING_TOTALS = 4
 
 
@@ -77,9 +79,10 @@ Factors = Callable[[Array], Array]
 
 
 class RoundingNoise:
-    """What rounding does to the outputs of one graph."""
+    """What rounding does to the outputs of one graph. `float16` includes that of its weights."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, float16: bool = False) -> None:
+        self.float16 = float16
         self._graph = Graph(graph.inputs, graph.nodes, graph.outputs)
         self._perturber = _Perturber()
 
@@ -129,7 +132,7 @@ class RoundingNoise:
 
     @cached_property
     def _runner(self) -> Runner:
-        return Runner(_perturbed(self._lowered, self._perturber))
+        return Runner(_perturbed(self._lowered, self._perturber, self.float16))
 
     @cached_property
     def _wide_runner(self) -> Runner:
@@ -275,7 +278,7 @@ def _perturb_overflow(y: Array, x: Array, /, by: _Perturber) -> Array:
     return np.where(fits, y, by.random.choice(ends, y.shape))
 
 
-def _perturbed(graph: Graph, by: _Perturber) -> Graph:
+def _perturbed(graph: Graph, by: _Perturber, float16: bool = False) -> Graph:
     """`graph`, with a perturbation of each float that an inexact op reads or gives."""
     results: set[Value] = set()
 
@@ -321,7 +324,14 @@ def _perturbed(graph: Graph, by: _Perturber) -> Graph:
         # A runtime may keep the wider value.
         return perturb(y) if _precision(x) and y.dtype.itemsize < x.dtype.itemsize else y
 
-    return rewrite(graph, rule, folds_weights=True)
+    def with_rounded_weights(node: Node, inputs: list[Value]) -> Any:
+        inputs = [
+            perturb(x, _FLOAT16_GAIN, spares_exact=False) if fits_float16(x) else x for x in inputs
+        ]
+        result = rule(node, inputs)
+        return remake(node, inputs, with_rounded_weights) if result is None else result
+
+    return rewrite(graph, with_rounded_weights if float16 else rule, folds_weights=True)
 
 
 def _growth(node: Node, inputs: Sequence[Value]) -> Value:
