@@ -199,3 +199,14 @@ register(
         **_TENSORFLOW,
     )
 )
+register(
+    Format(
+        "keras",
+        [".keras", ".h5", ".hdf5"],
+        Lazy("formats.keras:is_keras"),
+        Lazy("importer.keras.files:open_keras"),
+        mappings=Lazy("mappings:keras_table"),
+        owns=Lazy("formats.keras:is_unpacked_config"),
+        locate=Lazy("formats.keras:unpacked_config"),
+    )
+)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Generic
 
 from graphferry.errors import GraphFerryError, refusing_damage, suppress_refusal
@@ -72,6 +73,8 @@ class Scope(ABC, Generic[Node]):
     values: dict[str, Value | None]
     prefix = ""
     """What comes before the names of its nodes in messages."""
+    state: Mapping[str, Any] = MappingProxyType({})
+    """The starting values of any variables. `run` then gives their new values after the outputs."""
 
     @abstractmethod
     def find(self, name: str) -> Value | None:
@@ -236,4 +239,4 @@ class DataflowSource(SourceGraph[str, Node]):
             with suppress_refusal() if name in ends.inputs else nullcontext():
                 defaults[name] = conform(name, data, types[name], "the default of")
         unused = self.unused_inputs(ends, nodes, inputs, read - inputs.keys())
-        return Program(graph, tuple(inputs), tuple(outputs), defaults, {}, unused)
+        return Program(graph, tuple(inputs), tuple(outputs), defaults, dict(scope.state), unused)

@@ -6,7 +6,7 @@ import codecs
 import re
 from pathlib import Path
 
-from graphferry.errors import GraphFerryError, printable
+from graphferry.errors import GraphFerryError
 from graphferry.formats.protobuf import HEAD_BYTES, is_text
 
 _TEXT_START = rb"(?:\xef\xbb\xbf)?\s*"
@@ -17,10 +17,6 @@ _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"7z\xbc\xaf", b"\
 
 def refuse_lookalike(path: Path, head: bytes) -> None:
     """Raise if the file, which begins with `head`, is recognisably something else."""
-    keras = (
-        'Export it as a SavedModel, and load that:\n  python -c "import keras; '
-        f"keras.models.load_model({printable(path.name)!r}, compile=False).export('saved_model')\""
-    )
     torch = "Export it with torch.onnx.export, and load that"
     export = "Export the model that it belongs to as ONNX, and load that"
     is_zip = head.startswith(b"PK\x03\x04")
@@ -38,11 +34,6 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
         (
             head[3:8] == b"\0TFL3",
             "this is a TensorFlow Lite model, which is not supported. Load the model it was made from",
-        ),
-        (head.startswith(b"\x89HDF"), f"this is an HDF5 file, as Keras saves them. {keras}"),
-        (
-            is_zip and re.search(rb"metadata\.json|config\.json|\.weights\.h5", head),
-            f"this is a Keras archive. {keras}",
         ),
         (
             (is_zip and re.search(rb"\.pkl|/(data/\d|code/|byteorder|\.data/)", head))

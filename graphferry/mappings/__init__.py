@@ -16,6 +16,7 @@ from graphferry.mappings.table import MappingTable
 
 tensorflow_op = MappingTable("TensorFlow")
 onnx_op = MappingTable("ONNX")
+keras_layer = MappingTable("Keras")
 
 
 def import_all(package_name: str) -> None:
@@ -36,6 +37,13 @@ def onnx_table() -> MappingTable:
     """`onnx_op`, with every built-in mapping registered."""
     import_all("graphferry.mappings.onnx")
     return onnx_op
+
+
+@cache
+def keras_table() -> MappingTable:
+    """`keras_layer`, with every built-in mapping registered."""
+    import_all("graphferry.mappings.keras")
+    return keras_layer
 
 
 def find_op(name: str) -> Op:

@@ -1,0 +1,22 @@
+"""Recognising the files that Keras saves, without importing what reads them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+
+def is_keras(head: bytes) -> bool:
+    is_zip = head.startswith(b"PK\x03\x04")
+    is_archive = is_zip and re.match(rb"(metadata|config)\.json|model\.weights\.h5", head[30:])
+    return bool(is_archive) or head.startswith(b"\x89HDF")
+
+
+def is_unpacked_config(path: Path) -> bool:
+    return path.name == "config.json" and path.with_name("model.weights.h5").is_file()
+
+
+def unpacked_config(path: Path) -> Path | None:
+    """The file that stands for a model which was saved as a folder."""
+    config = path / "config.json"
+    return config if config.is_file() and is_unpacked_config(config) else None

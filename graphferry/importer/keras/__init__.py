@@ -1,0 +1,1 @@
+"""Reading Keras models: their files, their weights and the graph of their layers."""
