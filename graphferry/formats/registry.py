@@ -41,12 +41,14 @@ class Reference:
     start: Start | str
     """Given as "module:function", it runs in a subprocess, since a framework is noisy and can crash."""
     extra: str | None = None
-    """Both the package extra that installs it and the module that it imports as."""
+    """The package extra that installs it."""
     environment: Mapping[str, str] = field(default_factory=dict)
     passes: Callable[[DType], bool] = is_numpy_dtype
     """Whether it can take and give arrays of a dtype."""
     needs_utf8: bool = False
     """Whether it takes strings only as text."""
+    module: str | None = None
+    """The module that it imports as, if that is not the extra's name."""
 
 
 @dataclass(frozen=True)
@@ -208,5 +210,21 @@ register(
         mappings=Lazy("mappings:keras_table"),
         owns=Lazy("formats.keras:is_unpacked_config"),
         locate=Lazy("formats.keras:unpacked_config"),
+    )
+)
+register(
+    Format(
+        "tflite",
+        [".tflite"],
+        lambda head: head[4:8] == b"TFL3",
+        Lazy("importer.tflite.source:open_tflite"),
+        references=[
+            Reference(
+                "LiteRT",
+                "graphferry.importer.tflite.worker:start",
+                "litert",
+                module="ai_edge_litert",
+            )
+        ],
     )
 )

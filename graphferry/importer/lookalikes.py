@@ -32,10 +32,6 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
             "this is a saved web page (HTML), not a model. Download the raw file",
         ),
         (
-            head[3:8] == b"\0TFL3",
-            "this is a TensorFlow Lite model, which is not supported. Load the model it was made from",
-        ),
-        (
             (is_zip and re.search(rb"\.pkl|/(data/\d|code/|byteorder|\.data/)", head))
             or re.match(rb"\x80[\x02-\x05]|\([dl]p0\n|\}q\0|ccopy_reg\n", head),
             f"this is a PyTorch file or another pickle, which is never opened. {torch}",

@@ -212,7 +212,7 @@ def reference_for(model: Imported) -> Runner:
             "use `graphferry verify ORIGINAL --against CONVERTED`"
         )
     reference = model.references[0]
-    if reference.extra and importlib.util.find_spec(reference.extra) is None:
+    if reference.extra and importlib.util.find_spec(reference.module or reference.extra) is None:
         raise NoReference(
             f"{reference.extra} is not installed; to check against it, install the extra: "
             f"pip install 'graphferry[{reference.extra}]'"

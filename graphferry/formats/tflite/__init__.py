@@ -1,0 +1,1 @@
+"""TensorFlow Lite's schema, its flatbuffer encoding and its tensors."""
