@@ -183,17 +183,23 @@ def integer_conv(
     return ops.conv(*_integer_operands(x, w, x_zero, w_zero), strides, dilations, padding, groups)
 
 
-def transposed_weights(w: Value, perm: Any) -> Value | None:
-    """If `w` is a constant behind a cast or `dequantize`, its transpose in that same form.
+def rearranged_weights(
+    w: Value, rearrange: Callable[[Value], Value], new_axis: Callable[[int], int]
+) -> Value | None:
+    """If `w` is a constant behind a cast or `dequantize`, `rearrange(w)` in that same form.
 
     Runtimes fuse the dequantisation of weights only where it leads straight into their layer.
+    `rearrange` may reorder and add axes, and `new_axis` tells where it puts each.
     """
     node = w.made_by(ops.cast) or w.made_by(dequantize)
     if node is None or not all(x.is_constant for x in node.inputs):
         return None
     inputs = [
-        ops.transpose(ops.expand_dims(x, range(w.ndim - x.ndim)), perm) if x.ndim else x
-        for x in node.inputs
+        rearrange(ops.expand_dims(x, range(w.ndim - x.ndim))) if x.ndim else x for x in node.inputs
     ]
-    moved = {"axis": perm.index(node.attrs["axis"] % w.ndim)} if "axis" in node.attrs else {}
+    moved = {"axis": new_axis(node.attrs["axis"] % w.ndim)} if "axis" in node.attrs else {}
     return node.op(*inputs, **{**node.attrs, **moved})
+
+
+def transposed_weights(w: Value, perm: Any) -> Value | None:
+    return rearranged_weights(w, lambda x: ops.transpose(x, perm), perm.index)

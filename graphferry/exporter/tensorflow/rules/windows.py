@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.targets import made_by, only_if
 from graphferry.exporter.tensorflow.nodes import exports, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
+from graphferry.exporter.windows import average_by_modes, padding_mode
 from graphferry.graph import TensorType, Value, composite
 from graphferry.graph.dtypes import FLOAT32, INT32, is_float, lowest
 from graphferry.ops.decompositions.windows import entries_of, group_count, padded, ranked, sizes_of
-from graphferry.ops.pooling import averaged_counts, lowest_finite
+from graphferry.ops.pooling import lowest_finite
 from graphferry.ops.windows import Sweep, plan_sweeps, value_sweeps
 
 _MOST_SPLIT_GROUPS = 64
@@ -28,22 +27,6 @@ def _are_numbers(*sizes: Any) -> bool:
 
 def _is_dilated(sweeps: Sequence[Sweep]) -> bool:
     return any(sweep.dilation != 1 for sweep in sweeps)
-
-
-def _mode(sweeps: Sequence[Sweep], padding: Any, ceil_mode: bool = False) -> str | None:
-    """TensorFlow's name for the padding, if it has one."""
-    if all(_are_numbers(sweep.stops) for sweep in sweeps):
-        if all(sweep.before == sweep.overhang == 0 for sweep in sweeps):
-            return "VALID"
-        same = [
-            plan_sweeps([s.size], [s.window], s.stride, s.dilation, "same_upper") for s in sweeps
-        ]
-        is_same = [(s.before, s.stops) for (s,) in same] == [(s.before, s.stops) for s in sweeps]
-        return "SAME" if is_same else None
-    if padding == "same_upper":
-        return "SAME"
-    is_unpadded = padding == "valid" or not (isinstance(padding, str) or np.any(padding))
-    return "VALID" if is_unpadded and not ceil_mode else None
 
 
 def _slide(op_type: str, x: Value, *filters: Value, padding: str, **steps: Sequence[int]) -> Value:
@@ -96,7 +79,7 @@ def conv(
         is_float(x.dtype) and _are_numbers(count) and x.ndim <= 5 and 0 not in (*x.dims, *w.dims)
     ):
         return finish(ops.conv.expand([x, w], attrs))
-    mode = _mode(sweeps, geometry["padding"])
+    mode = padding_mode(sweeps, geometry["padding"])
     source, padding = (x, mode) if mode else (padded(x, sweeps), "VALID")
     if _fuses_wrongly_with_padding(source, padding):
         source = barrier(source)
@@ -177,7 +160,7 @@ def conv_transpose(y: Value, w: Value, shape: Value, groups: int | None, **geome
     reach = [s.reach for s in sweeps]
     only_if(count == 1 and is_float(y.dtype) and not _is_dilated(sweeps))
     only_if(y.ndim <= 5 and 0 not in (*y.dims, *w.dims))
-    if mode := _mode(sweeps, geometry["padding"]):
+    if mode := padding_mode(sweeps, geometry["padding"]):
         return _spread(y, w, [batch, *spatial, channels], [s.stride for s in sweeps], mode)
     x = _spread(y, w, [batch, *reach, channels], [s.stride for s in sweeps], "VALID")
     ends = [[-s.before, s.before + s.size - s.reach] for s in sweeps]
@@ -218,7 +201,7 @@ def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> 
     if is_float(x.dtype) and x.ndim > 4:
         # Only the kernel for two axes passes over NaN.
         x = ops.select(x > floor, x, floor)
-    if mode := _mode(sweeps, geometry["padding"], geometry["ceil_mode"]):
+    if mode := padding_mode(sweeps, geometry["padding"], geometry["ceil_mode"]):
         return _pool("MaxPool", x, sweeps, mode)
     return _pool("MaxPool", padded(x, sweeps, floor, geometry["ceil_mode"]), sweeps, "VALID")
 
@@ -226,16 +209,9 @@ def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> 
 @exports(ops.avg_pool)
 def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometry: Any) -> Value:
     x, dtype = ops.widened(ops.ensure_rank(x, len(window) + 2)), x.dtype
-    sweeps, ceil_mode = value_sweeps(x, window, **geometry), geometry["ceil_mode"]
-    mode = _mode(sweeps, geometry["padding"], ceil_mode)
+    sweeps = value_sweeps(x, window, **geometry)
     only_if(_pools_natively(x, sweeps))
-    if mode == "VALID" or (mode and not count_include_pad):
-        return ops.cast(_pool("AvgPool", x, sweeps, mode), dtype)
-    y = _pool("AvgPool", padded(x, sweeps, 0, ceil_mode), sweeps, "VALID")
-    if count_include_pad and not ceil_mode:
-        return ops.cast(y, dtype)
-    # So far, each mean is over a whole window.
-    for axis, sweep in enumerate(sweeps):
-        share = ops.cast(averaged_counts(sweep, count_include_pad), x.dtype) / sweep.window
-        y = y / ops.expand_dims(share, range(1, len(sweeps) - axis + 1))
+    y = average_by_modes(
+        lambda y, mode: _pool("AvgPool", y, sweeps, mode), x, sweeps, count_include_pad, geometry
+    )
     return ops.cast(y, dtype)
