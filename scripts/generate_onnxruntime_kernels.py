@@ -10,7 +10,7 @@ from onnxruntime.capi import _pybind_state
 
 TABLE = Path(__file__).parents[1] / "graphferry/exporter/onnx/kernels.json"
 OPEN_ENDED = 2**31 - 1
-LOWEST_OPSET = 18
+LOWEST_OPSET = 11
 
 
 def loads(opset: int) -> bool:
