@@ -23,6 +23,8 @@ class GraphFerryError(Exception):
     """Tensors to cut, to the same end."""
     other_outputs: Sequence[Sequence[str]] = ()
     """Choices of outputs that need less of it, if not none."""
+    working_opset: int | None = None
+    """The lowest ONNX opset, after the one that was asked for, in which the model can be written."""
 
 
 class ChoiceNeeded(GraphFerryError):

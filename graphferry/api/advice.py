@@ -72,8 +72,8 @@ class Way(NamedTuple):
 def may_have_way_round(error: GraphFerryError) -> bool:
     return (
         isinstance(error, NoOpNameFoundException | ChoiceNeeded | UnknownDtype)
-        or any(word in str(error) for word in ("--shape", "--set", ".ferry", "take opset"))
-        or bool(error.start_after or error.other_outputs)
+        or any(word in str(error) for word in ("--shape", "--set", ".ferry"))
+        or bool(error.start_after or error.other_outputs or error.working_opset)
     )
 
 
@@ -182,8 +182,8 @@ class Search:
             for dtype in _DTYPES:
                 type = TensorType(as_dtype(dtype), shape)
                 yield example.asking(inputs={**request.inputs, error.name: type})
-        if attempt.options.opset is not None and "opset" in str(error):
-            yield replace(attempt, options=replace(attempt.options, opset=None))
+        if error.working_opset:
+            yield replace(attempt, options=replace(attempt.options, opset=error.working_opset))
         needs_values = "--set" in str(error)
         needs_shapes = "--shape" in str(error)
         if needs_values or isinstance(error, NoOpNameFoundException):

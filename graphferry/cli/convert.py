@@ -27,9 +27,7 @@ _CHECKING = ("--strict", "--input", "--seed", "--tolerance")
     help="The .ferry, .onnx or .pb file to write, or the folder for a SavedModel. Required.",
 )
 @click.option("--format", metavar="saved_model", help="The format, if OUT's suffix does not tell.")
-@click.option(
-    "--opset", type=int, metavar="N", help="The ONNX opset. [default: the lowest from 18]"
-)
+@click.option("--opset", type=int, metavar="N", help="The ONNX opset, from 11. [default: from 18]")
 @click.option(
     "--channels-first",
     multiple=True,

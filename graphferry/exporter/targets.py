@@ -180,6 +180,10 @@ class Translation:
         """`graph` in native nodes, `if` and `while`. With `only`, just those ops are replaced."""
         return rewrite(graph, partial(self._rule, only), folds_weights=True)
 
+    def adapted(self, graph: Graph, captures: list[Value]) -> tuple[Graph, list[Value]]:
+        """What a rule built and the values that it reads, as the target's opset spells it."""
+        return graph, captures
+
     def require_kernel(self, node: Node) -> None:
         """Raise `MissingKernel` if the target's opset cannot run a native node that a rule made."""
 
@@ -236,7 +240,7 @@ class Translation:
                 results = result if isinstance(result, tuple | list) else [result]
                 return [cast(as_value(y), type) for y, type in zip(results, types, strict=True)]
 
-            graph, captures = subgraph(build)
+            graph, captures = self.adapted(*subgraph(build))
             for made in graph.walk():
                 if made.op is NATIVE and made.attrs["spec"].op_type:
                     self.require_kernel(made)

@@ -31,9 +31,9 @@ _OPTIONS = onnxruntime.SessionOptions()
 _OPTIONS.intra_op_num_threads, _OPTIONS.log_severity_level = 1, 4
 
 
-def check(trial, folder, tolerance=None):
+def check(trial, folder, tolerance=None, opset=None):
     path = str(folder / "model.onnx")
-    trial.model.save(path)
+    trial.model.save(path, opset=opset)
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path, _OPTIONS)
     names = [x.name for x in session.get_inputs() if x.name in trial.feeds]

@@ -80,9 +80,9 @@ def test_each_opset_is_written_as_asked_and_loads(export, opset):
     assert_close(session.run(None, {"x": floats(3)})[0], ops.gelu(floats(3)))
 
 
-@pytest.mark.parametrize("opset", [0, 17, 99])
+@pytest.mark.parametrize("opset", [0, 10, 99])
 def test_other_opsets_are_refused(tmp_path, opset):
-    with pytest.raises(gf.GraphFerryError, match=f"opset {opset}; choose from 18"):
+    with pytest.raises(gf.GraphFerryError, match=f"opset {opset}; choose from 11"):
         traced(ops.relu, {"x": floats(3)}).save(tmp_path / "m.onnx", opset=opset)
     assert not list(tmp_path.iterdir())
 

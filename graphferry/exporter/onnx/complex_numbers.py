@@ -12,17 +12,22 @@ from typing import Any, NamedTuple
 
 from graphferry import ops
 from graphferry.exporter.onnx.target import node as onnx_node
+from graphferry.exporter.onnx.target import to_onnx
+from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import (
     Graph,
     Node,
     Op,
     TensorType,
     Value,
+    composite,
     inline,
     rewrite,
     subgraph,
 )
 from graphferry.graph.dtypes import BOOL, FLOAT64, DType, is_complex, real_dtype
+
+_MOST_MATRIX_POINTS = 2048
 
 
 class Parts(NamedTuple):
@@ -117,12 +122,32 @@ def _fft(z: Parts, axes: Sequence[int], inverse: bool) -> Parts:
     return Parts(*(ops.cast(pairs[..., side], z.real.dtype) for side in (0, 1)))
 
 
+@composite("dft", is_registered=False, types=lambda rows: rows.type)
+def _dft(rows: Value, /) -> Value:
+    """Of [rows, points, 2], as a product with a matrix: the form for opsets that lack DFT."""
+    points = ops.size_of(rows, 1)
+    if (rows.dims[1] or 0) > _MOST_MATRIX_POINTS:
+        raise Inexpressible(f"over more than {_MOST_MATRIX_POINTS} points, it takes ONNX's DFT")
+    steps = ops.arange(0, points, 1)
+    angles = ops.cast(steps, FLOAT64) * (2 * math.pi / ops.cast(points, FLOAT64))
+    turns = steps[:, None] * steps % points
+    cos, sin = (ops.gather(wave(angles), turns) for wave in (ops.cos, ops.sin))
+    real, imag = rows[..., 0], rows[..., 1]
+    return ops.stack([real @ cos + imag @ sin, imag @ cos - real @ sin], -1)
+
+
+@to_onnx(_dft)
+def _dft_operator(rows: Value) -> Value:
+    """With three axes, DFT's default axis is the same in every opset."""
+    return onnx_node("DFT", rows, result=rows)
+
+
 def _transformed(pairs: Value) -> Value:
-    """Of [..., points, 2]. With three axes, DFT's default axis is the same in every opset."""
+    """Of [..., points, 2]."""
 
     def run() -> list[Value]:
         rows = ops.reshape(pairs, [-1, ops.size_of(pairs, -2), 2])
-        spectra = onnx_node("DFT", rows, result=rows)
+        spectra = _dft(rows)
         return [ops.ensure_shape(ops.reshape(spectra, ops.shape_of(pairs)), pairs.shape)]
 
     has_work = (ops.size_of(pairs) > 0) & (ops.size_of(pairs, -2) > 1)

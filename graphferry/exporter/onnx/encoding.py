@@ -14,11 +14,12 @@ from graphferry.exporter.onnx.loops import LOOP
 from graphferry.formats.onnx.tensors import encode_dtype, encode_type
 from graphferry.formats.onnx.writing import is_bulky
 from graphferry.graph import Graph, Node, OptionalType, SequenceType, TensorType, Type, Value
-from graphferry.graph.dtypes import STRING, Array
+from graphferry.graph.dtypes import STRING, Array, zeros
 from graphferry.graph.types import tensor_type, unlabelled
 
 _MOST_SHARED_BYTES = 256
 _LEAST_EXPANDED_SIZE = 256
+_SEQUENCE_IDENTITY_OPSET = 14
 
 
 def encode_tensor(array: Array, name: str = "") -> Any:
@@ -35,8 +36,8 @@ def declare(name: str, type: Type) -> Any:
 class Encoder:
     """Fills `main` with nodes, and with the constants of its subgraphs too."""
 
-    def __init__(self, main: Any, reserved: Iterable[str]) -> None:
-        self.main = main
+    def __init__(self, main: Any, reserved: Iterable[str], opset: int) -> None:
+        self.main, self.opset = main, opset
         self.weights: dict[str, Array] = {}
         """The initialisers that are too bulky to be copied into `main`."""
         self._taken = dict.fromkeys(reserved, 0)
@@ -78,7 +79,15 @@ class Encoder:
             self._add(proto, op_type, args, [names[y] for y in node.outputs], attrs, title)
         for value, name in zip(graph.outputs, outputs, strict=True):
             if read(value) != name:
-                self._add(proto, "Identity", [read(value)], [name], {}, name)
+                self._copy(proto, value, read(value), name)
+
+    def _copy(self, proto: Any, value: Value, source: str, name: str) -> None:
+        if self.opset >= _SEQUENCE_IDENTITY_OPSET or not isinstance(value.type, SequenceType):
+            self._add(proto, "Identity", [source], [name], {}, name)
+            return
+        item = self._constant(ops.constant(zeros((0,), tensor_type(value.type).dtype)))
+        self._add(proto, "SequenceInsert", [source, item], [longer := self.fresh(name)], {}, name)
+        self._add(proto, "SequenceErase", [longer], [name], {}, name)
 
     def _arguments(
         self, proto: Any, node: Node, args: list[str]
@@ -132,7 +141,7 @@ class Encoder:
     ) -> None:
         name = _unique(title or op_type, self._node_names)
         made = proto.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
-        made.attribute.extend(_attribute(op_type, key, attr) for key, attr in attrs.items())
+        made.attribute.extend(_attribute(op_type, self.opset, *each) for each in attrs.items())
 
     def _constant(self, value: Value) -> str:
         array = value.known
@@ -176,11 +185,10 @@ def _unique(wish: str, taken: dict[str, int]) -> str:
     return name
 
 
-def _attribute(op_type: str, name: str, attr: Any) -> Any:
+def _attribute(op_type: str, opset: int, name: str, attr: Any) -> Any:
     """Numbers take the kind that the schema declares, which an empty list could not tell."""
     kinds = onnx.AttributeProto
-    schemas = (onnx.defs.get_schema(op_type, n) for n in (99, 18) if onnx.defs.has(op_type, n))
-    kind = next(cast(Any, s.attributes[name].type).value for s in schemas if name in s.attributes)
+    kind = cast(Any, onnx.defs.get_schema(op_type, opset).attributes[name].type).value
     if isinstance(attr, np.dtype):
         attr = encode_dtype(attr)
     elif isinstance(attr, Type):

@@ -10,7 +10,9 @@ from typing import Any
 import onnx
 
 from graphferry import ops
+from graphferry.errors import GraphFerryError
 from graphferry.exporter.onnx.encoding import Encoder, declare
+from graphferry.exporter.onnx.target import OPTIONAL_OPSET, OpsetTooOld
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import end_refusal
 from graphferry.formats.onnx.tensors import decode_type
@@ -72,7 +74,8 @@ def fill_model(model: Any, program: Program, graph: Graph) -> tuple[dict[str, Ar
     A tensor at a model's ends must declare its rank, but an optional one need not. So an end whose
     rank is open is declared optional, which onnxruntime takes and gives as a plain array.
     """
-    encoder = Encoder(model.graph, [*program.inputs, *program.outputs])
+    opset = model.opset_import[0].version
+    encoder = Encoder(model.graph, [*program.inputs, *program.outputs], opset)
     states = [encoder.fresh(name) for name in program.state]
     fed = dict(zip([*program.inputs, *states], graph.inputs, strict=True))
     # In ONNX one name is one value, while a signature's inputs and outputs are named apart.
@@ -113,6 +116,12 @@ def fill_model(model: Any, program: Program, graph: Graph) -> tuple[dict[str, Ar
         for old, new in renamed.items()
     ]
     if wrapped := [repr(name) for name in inner if isinstance(types[name], OptionalType)]:
+        if opset < OPTIONAL_OPSET:
+            refusal = GraphFerryError(
+                f"opset {opset} must declare the rank of each input and output, which is open for "
+                f"{', '.join(wrapped)}; giving the inputs' shapes with --shape may settle it"
+            )
+            raise OpsetTooOld(refusal, OPTIONAL_OPSET)
         notes.append(
             f"declared as optional tensors, since their ranks are open: {', '.join(wrapped)}. "
             "For plain tensors, which more runtimes take, give the inputs' shapes with --shape"

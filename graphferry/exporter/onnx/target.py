@@ -32,8 +32,18 @@ from graphferry.passes.rounding import Rounding
 to_onnx = RuleTable("ONNX", "graphferry.exporter.onnx.rules")
 
 _KERNELS = json.loads(resources.files(__package__).joinpath("kernels.json").read_text())
-OPSETS = range(18, min(_KERNELS["highest_opset"], onnx.defs.onnx_opset_version()) + 1)
+OPSETS = range(11, min(_KERNELS["highest_opset"], onnx.defs.onnx_opset_version()) + 1)
 """Those that can be written, all of which onnxruntime loads."""
+DEFAULT_OPSET = 18
+"""Rules spell their nodes for this one, and no lower one is written unless it is asked for."""
+OPTIONAL_OPSET = 15
+
+
+class OpsetTooOld(Exception):
+    """A refusal that a later opset, `wanted`, may lift."""
+
+    def __init__(self, refusal: GraphFerryError, wanted: int) -> None:
+        self.refusal, self.wanted = refusal, wanted
 
 
 def node(op_type: str, /, *inputs: Any, result: Any = None, **attrs: Any) -> Any:
@@ -75,9 +85,10 @@ class OnnxTranslation(Translation):
         inputs = [next(given) if is_given else None for is_given in node.attrs["spec"].layout]
         # Where onnxruntime lacks a kernel for float16, it casts around that for float32.
         widens = current_builder().source not in self.rounded and any(map(_is_half, node.inputs))
-        opsets = (n for n in OPSETS if n >= self.opset)
-        running = (n for n in opsets if _runs(op_type, n, inputs, node.outputs, widens))
-        if (first := next(running, None)) == self.opset:
+        first = first_opset(
+            op_type, inputs, node.outputs, self.opset, widens, node.attrs["spec"].attrs
+        )
+        if first == self.opset:
             return
         dtypes = dict.fromkeys(_spelled(x.type) for x in (*node.inputs, *node.outputs))
         form = f"{op_type} on {' and '.join(dtypes)}"
@@ -85,6 +96,19 @@ class OnnxTranslation(Translation):
             raise MissingKernel(f"ONNX or onnxruntime has no {form}")
         self.wanted_opsets.add(first)
         raise MissingKernel(f"{form} takes opset {first} or later")
+
+    def check_opset(self, graph: Graph) -> None:
+        """Like `check`, also for the ends of `graph`, but with `OpsetTooOld` if there is hope."""
+        try:
+            self.check()
+        except GraphFerryError as refusal:
+            if not self.wanted_opsets:
+                raise
+            raise OpsetTooOld(refusal, min(self.wanted_opsets)) from None
+        least = max(map(lowest_opset_for, (*graph.inputs, *graph.outputs)), default=0)
+        if least > self.opset:
+            message = f"the model's dtypes take opset {least} or later, not {self.opset}"
+            raise OpsetTooOld(GraphFerryError(message), least)
 
 
 def strictly_rounded(graph: Graph) -> set[Source]:
@@ -110,10 +134,25 @@ def ir_version(version: int) -> int:
     return onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
 
 
+def first_opset(
+    op_type: str,
+    inputs: Sequence[Value | None],
+    outputs: Sequence[Value],
+    lowest: int,
+    widens: bool = False,
+    attrs: Collection[str] = (),
+) -> int | None:
+    """The first from `lowest` on in which onnxruntime runs the node, if there is one."""
+    opsets = range(lowest, OPSETS.stop)
+    return next((n for n in opsets if _runs(op_type, n, inputs, outputs, widens, attrs)), None)
+
+
 def lowest_opset_for(x: Value) -> int:
     """That at which onnxruntime can first take or give a value like `x`."""
     # A constant can only leave through Identity, which has fewer dtypes than Cast.
-    carriers = ("Identity",) if x.is_constant else ("Identity", "Cast")
+    carriers = ["Identity"] if x.is_constant else ["Identity", "Cast"]
+    if isinstance(x.type, SequenceType):
+        carriers.append("SequenceErase")
     for version in OPSETS:
         if any(_runs(op_type, version, [x], [x]) for op_type in carriers):
             return version
@@ -134,10 +173,13 @@ def _runs(
     inputs: Sequence[Value | None],
     outputs: Sequence[Value],
     widens: bool = False,
+    attrs: Collection[str] = (),
 ) -> bool:
     if not onnx.defs.has(op_type, version):
         return False
     schema: Any = onnx.defs.get_schema(op_type, version)
+    if len(inputs) > schema.max_input or (attrs and not schema.attributes.keys() >= {*attrs}):
+        return False
     bound = [
         (formals[min(position, len(formals) - 1)], x.type)
         for formals, values in ((schema.inputs, inputs), (schema.outputs, outputs))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from onnx import helper
 
@@ -20,14 +22,17 @@ from graphferry.exporter.onnx.interface import (
     with_declarable_inputs,
 )
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
+from graphferry.exporter.onnx.older_opsets import OlderTranslation
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
 from graphferry.exporter.onnx.rules.quantization import opset_for_quantization
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import (
+    DEFAULT_OPSET,
     OPSETS,
+    OPTIONAL_OPSET,
     OnnxTranslation,
+    OpsetTooOld,
     ir_version,
-    lowest_opset_for,
     strictly_rounded,
     to_onnx,
 )
@@ -43,12 +48,15 @@ from graphferry.graph import (
     Builder,
     Graph,
     Node,
+    OptionalType,
     Program,
     SequenceType,
+    Type,
     Value,
     inline,
     rewrite,
 )
+from graphferry.graph.dtypes import Array
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
@@ -64,34 +72,62 @@ _USERS_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 def write_onnx(
     program: Program, path: Path, opset: int | None = None, float16: bool = False
 ) -> Written:
-    """`opset` is by default the lowest that expresses the model."""
+    """`opset` is by default the lowest from 18 that expresses the model."""
     if opset is not None and opset not in OPSETS:
         raise GraphFerryError(
             f"cannot write opset {opset}; choose from {OPSETS[0]} to {OPSETS[-1]}"
         )
-    program = with_unused_inputs(with_optionals_for_defaults(program), is_passable)
+    version = opset or max(DEFAULT_OPSET, opset_for_quantization(program.graph))
+    refusals: list[GraphFerryError] = []
+    while True:
+        try:
+            model, weights, written = _encoded(program, version, float16, checks_ends=opset is None)
+            break
+        except OpsetTooOld as error:
+            refusals.append(error.refusal)
+            version = error.wanted
+    if opset and refusals:
+        raise _naming_opset(refusals[0], version)
+    write_model(model, path, weights)
+    return written
+
+
+def _naming_opset(refusal: GraphFerryError, version: int) -> GraphFerryError:
+    refusal.args = (f"{refusal}\nThe lowest opset that expresses the model is {version}.",)
+    refusal.working_opset = version
+    return refusal
+
+
+def _encoded(
+    program: Program, opset: int, float16: bool, checks_ends: bool
+) -> tuple[Any, dict[str, Array], Written]:
+    """The model's message, the weights that are not in it, and what to tell the user."""
+    program = with_unused_inputs(with_optionals_for_defaults(program), partial(_can_take, opset))
     ranked = with_declarable_inputs(program)
-    graph, version = _translated(ranked, opset)
+    graph = _translated(ranked, opset)
     if float16:
-        graph = OnnxTranslation(program, version, ()).apply(with_float16_weights(graph))
-    if opset is None:
+        graph = OnnxTranslation(program, opset, ()).apply(with_float16_weights(graph))
+    if checks_ends:
         check_ends(program)
     model = helper.make_model(
         helper.make_graph([], "main", [], []),
-        opset_imports=[helper.make_opsetid("", version)],
-        ir_version=ir_version(version),
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=ir_version(opset),
         producer_name="graphferry",
         producer_version=metadata.version("graphferry"),
     )
     weights, written = fill_model(model, ranked, graph)
     write_metadata(model, program.metadata, written.renamed_outputs)
-    write_model(model, path, weights)
-    return replace(written, notes=[*_notes(program), *dropped_input_notes(program), *written.notes])
+    notes = [*_notes(program), *dropped_input_notes(program), *written.notes]
+    return model, weights, replace(written, notes=notes)
 
 
-def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
-    """The graph in native nodes, and the opset that they are of."""
-    version = opset or max(OPSETS[0], opset_for_quantization(program.graph))
+def _can_take(opset: int, type: Type) -> bool:
+    return is_passable(type) and (opset >= OPTIONAL_OPSET or not isinstance(type, OptionalType))
+
+
+def _translated(program: Program, version: int) -> Graph:
+    """The graph in native nodes of that opset."""
     keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
     graph = program.graph
     if any(node.has_effect for node in graph.nodes):
@@ -99,25 +135,12 @@ def _translated(program: Program, opset: int | None) -> tuple[Graph, int]:
     graph = widen_float_chains(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
-    rounded = strictly_rounded(graph)
-    while True:
-        translation = OnnxTranslation(program, version, rounded)
-        laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
-        laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
-        native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
-        wanted = translation.wanted_opsets
-        if not translation.blocked:
-            least = max(map(lowest_opset_for, (*native.inputs, *native.outputs)), default=0)
-            if least <= version:
-                return native, version
-            if opset:
-                raise GraphFerryError(
-                    f"the model's dtypes take opset {least} or later, not {opset}"
-                )
-            wanted = {least}
-        if opset or not wanted:
-            translation.check()
-        version = min(wanted)
+    translation = OlderTranslation(program, version, strictly_rounded(graph))
+    laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
+    laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
+    native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
+    translation.check_opset(native)
+    return native
 
 
 def _without_checks(node: Node, inputs: Sequence[Value]) -> Value | None:

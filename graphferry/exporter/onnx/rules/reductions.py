@@ -12,7 +12,7 @@ from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.rules.shapes import axes_input
 from graphferry.exporter.onnx.target import node, to_onnx
-from graphferry.exporter.targets import Inexpressible, made_by
+from graphferry.exporter.targets import Inexpressible, Site, made_by
 from graphferry.graph import Value
 from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float, is_integer
 from graphferry.graph.op import as_value
@@ -98,8 +98,10 @@ def _extreme(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Valu
     return ops.cast(ops.clip(y, limits.min, limits.max), x.dtype)
 
 
-def _logical(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    return ops.cast(_reduce(op_type, ops.cast(x, np.uint8), axes, keepdims), BOOL)
+def _logical(op_type: str, x: Value, axes: Axes | Value, keepdims: bool, *, site: Site) -> Value:
+    flags = ops.cast(x, np.uint8 if site.opset >= 12 else INT32)
+    y = _reduce(op_type, flags, axes, keepdims)
+    return ops.cast(y, BOOL) if y.dtype == np.uint8 else y > 0
 
 
 @to_onnx(ops.reduce_mean)

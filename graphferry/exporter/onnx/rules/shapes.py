@@ -48,7 +48,8 @@ def reshape(x: Value, shape: Value, *, site: Site) -> Value:
         # ONNX forbids the two together. The core leaves the zeros out to find the open size.
         old, new = (ops.reduce_prod(ops.maximum(v, 1)) for v in (ops.shape_of(x), shape))
         shape = ops.select(shape < 0, old / new, shape)
-    return node("Reshape", x, shape, allowzero=1 if 0 in entries or None in entries else None)
+    allowzero = 1 if 0 in entries or None in entries else None
+    return node("Reshape", x, shape, allowzero=allowzero, result=site.result)
 
 
 @to_onnx(ops.transpose)
