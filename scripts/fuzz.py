@@ -9,6 +9,7 @@ or a changed result from a file that has checksums. The mutant behind each kind 
 from __future__ import annotations
 
 import argparse
+import json
 import math
 import random
 import re
@@ -34,7 +35,13 @@ from graphferry.graph.dtypes import as_dtype
 from graphferry.graph.types import compatible
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
-from tests.robustness.mutation import damage_ferry, damaged_bytes, damaged_message, retyped_message
+from tests.robustness.mutation import (
+    damage_ferry,
+    damage_json,
+    damaged_bytes,
+    damaged_message,
+    retyped_message,
+)
 
 MOST_SECONDS = 10
 MOST_BYTES = 4 << 30
@@ -55,7 +62,9 @@ def _time_is_up(*_: Any) -> None:
 
 
 def model_in(case: Path) -> Path:
-    return next(p for p in case.iterdir() if re.match(r"model\.(pb|onnx)|saved_|checkp", p.name))
+    return next(
+        p for p in case.iterdir() if re.match(r"model\.(pb|json|onnx)|saved_|checkp", p.name)
+    )
 
 
 def results_of(model: Path, case: Path) -> dict[str, Any]:
@@ -86,7 +95,10 @@ def mutate(model: Path, rng: random.Random) -> bool:
         return False
     content = path.read_bytes() or b"\0"
     kind = message("MetaGraphDef") if path.suffix == ".meta" else MESSAGES.get(path.name)
-    if kind and rng.random() < 0.9:
+    if path.suffix == ".json" and rng.random() < 0.9:
+        damage_json(document := json.loads(content), rng)
+        content = json.dumps(document).encode()
+    elif kind and rng.random() < 0.9:
         damaged = rng.choice([damaged_message, damaged_message, retyped_message])
         content = damaged(kind.FromString(content), rng).SerializeToString()
     else:

@@ -228,3 +228,12 @@ register(
         ],
     )
 )
+register(
+    Format(
+        "tfjs",
+        [".json"],
+        Lazy("importer.tfjs.artifacts:is_tfjs"),
+        Lazy("importer.tfjs.artifacts:open_tfjs"),
+        locate=Lazy("importer.tfjs.artifacts:model_file"),
+    )
+)

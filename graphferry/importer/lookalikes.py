@@ -59,7 +59,7 @@ def refuse_lookalike(path: Path, head: bytes) -> None:
         ),
         (
             text.startswith((b"{", b"[")),
-            "this is JSON, such as a configuration or a TensorFlow.js model, which is not supported",
+            "this is JSON, such as a configuration, and not the model.json of a TensorFlow.js model",
         ),
         (
             head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),

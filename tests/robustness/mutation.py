@@ -102,12 +102,9 @@ def _json_places(part):
             yield from _json_places(item)
 
 
-def damage_ferry(path, rng):
-    """Drop or change one item of the file's document, and make its checksum valid again."""
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    document = json.loads(members["program.json"])
-    places = list(_json_places(rng.choice([document, document["graph"]])))
+def damage_json(document, rng):
+    """Drop or change one item, at any depth."""
+    places = list(_json_places(document))
     holder, key = rng.choice(places)
     alike = [h[k] for h, k in places if type(h[k]) is type(holder[key])]
     if rng.random() < 0.15:
@@ -118,6 +115,14 @@ def damage_ferry(path, rng):
         strange = [None, 0.5, "", "add", [], [[0]], {}, True, {"dtype": "string"}]
         new = rng.choice(rng.choice([alike, _INTEGERS, strange]))
         holder[key] = json.loads(json.dumps(new))
+
+
+def damage_ferry(path, rng):
+    """Damage the file's document, and make its checksum valid again."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    document = json.loads(members["program.json"])
+    damage_json(rng.choice([document, document["graph"]]), rng)
     path.unlink()
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in (members | {"program.json": json.dumps(document)}).items():

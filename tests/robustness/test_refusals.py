@@ -51,7 +51,7 @@ def written(path, content):
         (b"\n<!-- proxy -->\n<html>", "web page"),
         (struct.pack("<Q", 8) + b'{"w":{}}', "safetensors"),
         (b"GGUF\3\0\0\0", "GGUF"),
-        (b'{\r\n  "modelTopology": {}}', "JSON"),
+        (b'{\r\n  "hidden_size": 8}', "JSON"),
         (b"\x89PNG\r\n\x1a\n", "image"),
         (b"\xff\xd8\xff\xe0", "image"),
         (b"model".ljust(257, b"\0") + b"ustar\0", "archive"),

@@ -95,6 +95,8 @@ def from_bytes(content: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
     if dtype == STRING:
         return _unpack_strings(bytes(content), math.prod(shape)).reshape(shape)
     expected = math.prod(shape) * dtype.itemsize
+    if isinstance(content, np.ndarray):
+        content = content.reshape(-1).view(np.uint8)
     if len(content) != expected:
         raise GraphFerryError(
             f"a {dtype_name(dtype)}{format_shape(shape)} constant needs {expected:,} bytes, "

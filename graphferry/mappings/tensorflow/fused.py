@@ -26,6 +26,10 @@ def mish(x: Value) -> Value:
     return x * ops.tanh(ops.softplus(x))
 
 
+def prelu(x: Value, alpha: Value) -> Value:
+    return ops.select(x < 0, x * alpha, x)
+
+
 tensorflow_op.renames({"_MklSwish": ops.silu})
 
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -63,6 +67,9 @@ def _apply_fused(
         "FusedBatchNorm": (batch_norm, 4),
         "LeakyRelu": (partial(ops.leaky_relu, alpha=leakyrelu_alpha), 0),
         "Mul": (ops.multiply, 1),
+        # These two are written by the TF.js converter.
+        "NoOp": (ops.identity, 0),
+        "Prelu": (prelu, 1),
         **{name: (activation, 0) for name, activation in _ACTIVATIONS.items()},
     }
     steps = [choice(name, known, "fused_ops") for name in fused_ops]
@@ -118,9 +125,12 @@ def fused_depthwise_conv(
     fused_ops: Sequence[str],
     epsilon: float,
     leakyrelu_alpha: float,
+    explicit_paddings: Ints = (),
 ) -> Value:
     geometry: dict[str, Any] = {"strides": strides, "padding": padding, "dilations": dilations}
-    y = depthwise_conv(x, w, data_format=data_format, explicit_paddings=(), **geometry)
+    y = depthwise_conv(
+        x, w, data_format=data_format, explicit_paddings=explicit_paddings, **geometry
+    )
     return _apply_fused(y, args, fused_ops, epsilon, leakyrelu_alpha, data_format)
 
 

@@ -17,8 +17,9 @@ INPUTS, EXPECTED, NOTES = "inputs.npz", "expected.npz", "case.json"
 
 
 def model_names() -> list[str]:
-    """What the model in a case may be called. Its expected outputs come from a reference."""
-    return [name for f in FORMATS.values() if f.references for name in f.model_names]
+    """What the model in a case may be called. Its expected outputs come from its framework."""
+    formats = (f for f in FORMATS.values() if f.references or f.name == "tfjs")
+    return [name for format in formats for name in format.model_names]
 
 
 def write_case(

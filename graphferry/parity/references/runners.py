@@ -208,7 +208,7 @@ def reference_for(model: Imported) -> Runner:
     """What runs `model` in its own framework."""
     if not model.references:
         raise NoReference(
-            f"{model.label} has no framework of its own to be checked in; "
+            f"there is no reference framework to check {model.label} in; "
             "use `graphferry verify ORIGINAL --against CONVERTED`"
         )
     reference = model.references[0]
