@@ -226,6 +226,7 @@ register(
                 module="ai_edge_litert",
             )
         ],
+        write=Lazy("exporter.tflite.writer:write_tflite"),
     )
 )
 register(

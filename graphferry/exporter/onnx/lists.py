@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from graphferry import ops
 from graphferry.exporter.onnx.loops import as_loop
-from graphferry.graph import Graph, Node, Op, Shape, Value, rewrite
-from graphferry.graph.dtypes import INT64
+from graphferry.graph import Graph, Node, Op, Value, rewrite
 from graphferry.passes.raising.loops import raise_scans
 
 WITHOUT_HOLES: dict[Op, Op] = {
@@ -33,15 +32,3 @@ def simplify_lists(graph: Graph) -> Graph:
 
 def has_holes(graph: Graph) -> bool:
     return any(node.op is ops.sequence_resize for node in graph.walk())
-
-
-def blank_shape(fallback: Value, shape: Shape) -> Value:
-    """The shape of an element of a sequence to which nothing was written."""
-    spare = ops.maximum(ops.cast(fallback, INT64), 0)
-    if shape is None:
-        return ops.flatten(spare)
-    if None not in shape:
-        return ops.constant(shape, INT64)
-    # A fallback that does not fit is one that the core would not use.
-    spare = ops.concat(ops.flatten(spare), ops.constant([0] * len(shape), INT64))
-    return ops.integers([spare[axis] if n is None else n for axis, n in enumerate(shape)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
@@ -12,7 +11,8 @@ from typing import Any
 from onnx import helper
 
 from graphferry import ops
-from graphferry.errors import GraphFerryError, printable
+from graphferry.errors import GraphFerryError
+from graphferry.exporter.checks import dropped_check_notes, without_checks
 from graphferry.exporter.onnx import fusion
 from graphferry.exporter.onnx.complex_numbers import split_complex
 from graphferry.exporter.onnx.interface import (
@@ -47,12 +47,10 @@ from graphferry.formats.onnx.writing import write_model
 from graphferry.graph import (
     Builder,
     Graph,
-    Node,
     OptionalType,
     Program,
     SequenceType,
     Type,
-    Value,
     inline,
     rewrite,
 )
@@ -66,7 +64,6 @@ _CHANNELS_FIRST = (
     *(ops.conv, fusion.conv_with_bias, ops.conv_transpose, ops.max_pool, ops.avg_pool),
     *(ops.depth_to_space, ops.space_to_depth, ops.integer_conv),
 )
-_USERS_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
 def write_onnx(
@@ -129,9 +126,7 @@ def _can_take(opset: int, type: Type) -> bool:
 def _translated(program: Program, version: int) -> Graph:
     """The graph in native nodes of that opset."""
     keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
-    graph = program.graph
-    if any(node.has_effect for node in graph.nodes):
-        graph = rewrite(graph, _without_checks)
+    graph = without_checks(program.graph)
     graph = widen_float_chains(simplify(graph, keep, decompresses=False), keeps_float16=True)
     graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
@@ -141,11 +136,6 @@ def _translated(program: Program, version: int) -> Graph:
     native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
     translation.check_opset(native)
     return native
-
-
-def _without_checks(node: Node, inputs: Sequence[Value]) -> Value | None:
-    """They go first, so that what only they read is never exported."""
-    return ops.constant(True) if node.op is ops.check else None
 
 
 def _with_whole_sequences(graph: Graph) -> Graph:
@@ -159,12 +149,7 @@ def _with_whole_sequences(graph: Graph) -> Graph:
 
 
 def _notes(program: Program) -> list[str]:
-    checks = (node.source for node in program.graph.walk() if node.op is ops.check)
-    notes = [
-        f"dropped {source.op_type} {printable(source.name)!r}, since ONNX has no run-time checks"
-        for source in dict.fromkeys(checks)
-        if source.op_type in _USERS_CHECKS
-    ]
+    notes = dropped_check_notes(program, "ONNX")
     if program.state:
         notes.append(
             "each variable that the model updates is an optional input, with an output that ends "

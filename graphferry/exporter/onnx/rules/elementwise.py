@@ -5,6 +5,7 @@ from __future__ import annotations
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.shared_forms import integer_power
 from graphferry.exporter.targets import Inexpressible, MissingKernel, only_if
 from graphferry.graph import Value
 from graphferry.graph.dtypes import (
@@ -116,25 +117,11 @@ def atan(x: Value) -> Value:
     return guess + (x * cos - sin) / (cos + x * sin)
 
 
-def _integer_power(base: Value, exponent: Value) -> Value:
-    """By repeated squaring, which wraps around as the core does."""
-
-    def step(result: Value, square: Value, rest: Value) -> list[Value]:
-        return [ops.select(rest % 2 > 0, result * square, result), square * square, rest / 2]
-
-    state = [ops.full_like(base + exponent, 1), base, exponent]
-    if exponent.known is None:
-        return ops.while_loop(lambda _, __, rest: ops.reduce_any(rest > 0), step, state)[0]
-    for _ in range(int(exponent.known.max(initial=0)).bit_length()):
-        state = step(*state)
-    return state[0]
-
-
 @to_onnx(ops.pow)
 def power(base: Value, exponent: Value) -> Value:
     # onnxruntime raises integers to powers in float64, which drops their low bits.
     if is_integer(base.dtype):
-        return _integer_power(base, exponent)
+        return integer_power(base, exponent)
     return node("Pow", base, exponent)
 
 

@@ -10,6 +10,7 @@ from graphferry import ops
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.rules.shapes import int64_vector
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.shared_forms import gathered_rows, row_numbers
 from graphferry.exporter.targets import MissingKernel
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING, is_float
@@ -57,26 +58,7 @@ def gather_nd(x: Value, indices: Value, batch_dims: int, wrap: bool) -> Value:
     if indices.shape and indices.shape[-1] and not batch_dims and x.dtype != STRING:
         return node("GatherND", x, indices)
     # GatherND wants at least one coordinate, and in onnxruntime a batch that is not empty.
-    shape, places = ops.shape_of(x), ops.shape_of(indices)[:-1]
-    depth = batch_dims + ops.size_of(indices, -1)
-    rows, count = _row_numbers(indices, shape[batch_dims:depth])
-    if batch_dims:
-        batches = ops.arange(0, ops.reduce_prod(shape[:batch_dims]), 1) * count
-        table = [ops.size_of(batches), ops.reduce_prod(places[batch_dims:])]
-        rows = ops.reshape(ops.reshape(rows, table) + batches[:, None], places)
-    table_shape = ops.concat(ops.reduce_prod(shape[:depth], keepdims=True), shape[depth:])
-    return ops.gather(ops.reshape(x, table_shape), rows)
-
-
-def _row_numbers(indices: Value, sizes: Value) -> tuple[Value, Value]:
-    """The coordinates as row-major positions in a block of `sizes`, and the size of that block."""
-    indices, count = indices % ops.maximum(sizes, 1), ops.reduce_prod(sizes)
-    if indices.shape and (depth := indices.shape[-1]):
-        rows = indices[..., 0]
-        for axis in range(1, depth):
-            rows = rows * sizes[axis] + indices[..., axis]
-        return rows, count
-    return ops.reduce_sum(indices * ops.cumprod(sizes, exclusive=True, reverse=True), -1), count
+    return gathered_rows(x, indices, batch_dims)
 
 
 @to_onnx(ops.gather_elements)
@@ -87,7 +69,7 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 @to_onnx(ops.scatter_nd)
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str, wrap: bool) -> Value:
     shape, depth = ops.shape_of(x), ops.size_of(indices, -1)
-    rows, count = _row_numbers(ops.cast(indices, INT64), shape[:depth])
+    rows, count = row_numbers(ops.cast(indices, INT64), shape[:depth])
     rows, width = ops.flatten(rows), ops.reduce_prod(shape[depth:])
     table, updates = (
         ops.reshape(x, [count, width]),

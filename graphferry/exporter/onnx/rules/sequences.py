@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from graphferry import ops
-from graphferry.exporter.onnx.lists import WITHOUT_HOLES, blank_shape
+from graphferry.exporter.onnx.lists import WITHOUT_HOLES
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.shared_forms import blank_shape
 from graphferry.exporter.targets import Site
 from graphferry.graph import SequenceType, Shape, TensorType, Value
 from graphferry.graph.dtypes import INT64, DType, zeros

@@ -1,0 +1,1 @@
+"""Writing programs as TFLite files, in the builtin operators that LiteRT runs."""

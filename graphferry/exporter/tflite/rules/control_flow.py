@@ -1,0 +1,43 @@
+"""Scans and checks. A conditional or a `while` needs no rule: it is written as IF or WHILE."""
+
+from __future__ import annotations
+
+from graphferry import ops
+from graphferry.exporter.tflite.rules.indexing import with_rows
+from graphferry.exporter.tflite.target import to_tflite
+from graphferry.graph import Graph, Value, inline
+from graphferry.graph.dtypes import INT64
+
+
+@to_tflite(ops.scan_op)
+def scan(
+    count: Value, *inputs: Value, body: Graph, carried: int, sliced: int, reverse: bool
+) -> list[Value]:
+    """As a WHILE that writes each step's rows into tensors of the whole length."""
+    count = ops.maximum(ops.cast(ops.scalar(count), INT64), 0)
+    xs, captures = inputs[carried : carried + sliced], inputs[carried + sliced :]
+
+    def blank(row: Value) -> Value:
+        """An open size is 1 until the first step shows it, and stays 0 if there is none."""
+        sizes = [ops.minimum(count, 1) if size is None else size for size in row.dims]
+        return ops.broadcast_to(ops.zero(row.dtype), [count, *sizes])
+
+    def written(stack: Value, index: Value, row: Value) -> Value:
+        if None in row.dims:
+            stack = ops.broadcast_to(stack, ops.shape_of(row))
+        return with_rows(stack, index, row[None])
+
+    def step(done: Value, *state: Value) -> list[Value]:
+        index = count - 1 - done if reverse else done
+        rows = [ops.gather(x, index, wrap=False) for x in xs]
+        results = inline(body, [index, *state[:carried], *rows, *captures])
+        pairs = zip(state[carried:], results[carried:], strict=True)
+        return [*results[:carried], *(written(stack, index, row) for stack, row in pairs)]
+
+    return list(ops.repeat(count, step, [*inputs[:carried], *map(blank, body.outputs[carried:])]))
+
+
+@to_tflite(ops.check)
+def check(*inputs: Value, message: str) -> Value:
+    """TFLite has no run-time checks."""
+    return ops.constant(True)

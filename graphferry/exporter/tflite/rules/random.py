@@ -1,0 +1,28 @@
+"""Random draws."""
+
+from __future__ import annotations
+
+from graphferry import ops
+from graphferry.exporter.targets import Inexpressible, Site
+from graphferry.exporter.tflite.target import int32_vector, node, to_tflite
+from graphferry.graph import TensorType, Value
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, is_narrow_float
+from graphferry.ops.random import Seed, condensed_seed
+
+
+def _drawn(op_type: str, shape: Value, dtype: DType, seed: Seed, *, site: Site) -> Value:
+    if dtype == FLOAT64:
+        raise Inexpressible(f"LiteRT has no {op_type} for float64")
+    # Only two zeros stand for no seed.
+    seeds = {"seed": condensed_seed(seed), "seed2": 1} if seed else {}
+    draws = node(op_type, int32_vector(shape), result=TensorType(FLOAT32, site.shape), **seeds)
+    if op_type == "RANDOM_UNIFORM" and is_narrow_float(dtype):
+        # Rounding to nearest would sometimes give 1.
+        steps = 2 ** ops.fraction_bits(dtype)
+        draws = ops.floor(draws * steps) / steps
+    return ops.cast(draws, dtype)
+
+
+to_tflite.rows(
+    _drawn, {ops.random_uniform: "RANDOM_UNIFORM", ops.random_normal: "RANDOM_STANDARD_NORMAL"}
+)

@@ -1,0 +1,115 @@
+"""Writing a program as a TFLite model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from graphferry.errors import GraphFerryError, printable
+from graphferry.exporter.checks import dropped_check_notes, without_checks
+from graphferry.exporter.options import Written
+from graphferry.exporter.targets import Translation, end_refusal
+from graphferry.exporter.tflite.container import write_model
+from graphferry.exporter.tflite.lists import lists_as_tensors
+from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
+from graphferry.exporter.tflite.target import to_tflite
+from graphferry.exporter.unused_inputs import dropped_input_notes, with_unused_inputs
+from graphferry.graph import Builder, Graph, Program, TensorType, Type, constant
+from graphferry.graph.rewrite import replay
+from graphferry.passes.lowering import fold_empty_results, simplify
+from graphferry.runtime.precision import widen_float_chains
+
+
+def write_tflite(program: Program, path: Path) -> Written:
+    notes = dropped_check_notes(program, "TFLite")
+    if program.defaults:
+        names = ", ".join(repr(printable(name)) for name in program.defaults)
+        notes.append(
+            f"built in the defaults of {names}, since TFLite has no optional inputs. "
+            "To feed one, name it with --cut"
+        )
+    program = _with_required_inputs(program)
+    _check_ends(program)
+    tables = _tables(program, _translated(program))
+    with path.open("wb") as file:
+        write_model(tables, program.inputs, program.outputs, file)
+    return Written(notes=[*notes, *dropped_input_notes(program)])
+
+
+def _translated(program: Program) -> Graph:
+    """The graph in native nodes, `if` and `while`."""
+    graph = simplify(without_checks(program.graph), to_tflite.load().rules, decompresses=False)
+    graph = widen_float_chains(fold_empty_results(lists_as_tensors(graph)))
+    translation = Translation(to_tflite, program)
+    graph = translation.apply(graph)
+    translation.check()
+    return graph
+
+
+def _with_required_inputs(program: Program) -> Program:
+    """A signature must be fed all its inputs, so it has just those that the source demands."""
+    required = {name: x for name, x in program.unused_inputs.items() if x and x.is_required}
+    program = with_unused_inputs(replace(program, unused_inputs=required), _is_declarable)
+    if not program.defaults:
+        return program
+    fixed = {program.input_values[n]: constant(x, name=n) for n, x in program.defaults.items()}
+    with Builder() as builder:
+        args = [fixed[x] if x in fixed else builder.input(x.type) for x in program.graph.inputs]
+        new = replay(program.graph, args)
+        named = {name: new[value] for name, value in program.graph.names.items()}
+        graph = builder.finish([new[y] for y in program.graph.outputs], named)
+    inputs = tuple(name for name in program.inputs if name not in program.defaults)
+    return replace(program, graph=graph, inputs=inputs, defaults={})
+
+
+def _is_passable(type: Type) -> bool:
+    return isinstance(type, TensorType) and type.dtype.isbuiltin != 2
+
+
+def _is_declarable(type: Type) -> bool:
+    return isinstance(type, TensorType) and type.shape is not None and _is_passable(type)
+
+
+def _check_ends(program: Program) -> None:
+    for name, x in (*program.input_values.items(), *program.output_values.items()):
+        if not _is_passable(x.type):
+            raise end_refusal(
+                f"{name!r} is {x.type}, which LiteRT cannot pass as an array; "
+                "choose other tensors with --output and --cut, or write .ferry",
+                program,
+                _is_passable,
+            )
+    if unranked := [repr(name) for name, x in program.input_values.items() if x.rank is None]:
+        raise GraphFerryError(
+            f"TFLite needs the rank of {', '.join(unranked)}, which the model leaves open; "
+            "give the model's input shapes with --shape NAME=1,224,224,3"
+        )
+
+
+def _tables(program: Program, graph: Graph) -> Tables:
+    main = Subgraph(tables := Tables(), "main")
+    inputs, outputs = len(program.inputs), len(program.outputs)
+    main.inputs = list(map(main.define, graph.inputs, program.inputs))
+    if program.state:
+        start = Subgraph(tables, "initialize")
+        for name, array in program.state.items():
+            start.add(
+                "ASSIGN_VARIABLE", [_variable(start, name), start.tensor(constant(array))], []
+            )
+        main.add("CALL_ONCE", [], [], {"init_subgraph_index": start.number})
+    variables = [_variable(main, name) for name in program.state]
+    for variable, name, x in zip(variables, program.state, graph.inputs[inputs:], strict=True):
+        main.add("READ_VARIABLE", [variable], [main.define(x, name)])
+    main.write(graph)
+    for variable, y in zip(variables, graph.outputs[outputs:], strict=True):
+        main.add("ASSIGN_VARIABLE", [variable, main.tensor(y)], [])
+    for name, y in zip(program.outputs, graph.outputs, strict=False):
+        main.give(y, main.quantization(y))
+        main.rename(main.outputs[-1], name)
+    return tables
+
+
+def _variable(subgraph: Subgraph, name: str) -> int:
+    handle = subgraph.declare(f"{name}/handle", type="RESOURCE", shape=[])
+    subgraph.add("VAR_HANDLE", [], [handle], {"container": "", "shared_name": name})
+    return handle
