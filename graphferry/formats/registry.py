@@ -227,6 +227,7 @@ register(
             )
         ],
         write=Lazy("exporter.tflite.writer:write_tflite"),
+        write_options=["float16"],
     )
 )
 register(

@@ -13,7 +13,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.targets import Inexpressible, MissingKernel, RuleTable, native
-from graphferry.graph import TensorType, Value
+from graphferry.graph import Node, TensorType, Value
 from graphferry.graph.dtypes import INT32, Array, DType, dtype_name
 from graphferry.graph.op import as_value
 from graphferry.graph.types import broadcast_shapes
@@ -80,12 +80,23 @@ def node(
     values = [None if x is None else as_value(x) for x, _ in pairs]
     reads = tuple(read for x, read in pairs if x is not None)
     data = data_input(op_type, values)
-    if quantization is None and not any(reads) and op_type not in _ON_SIZES:
+    if (
+        quantization is None
+        and not any(reads)
+        and op_type != "DEQUANTIZE"
+        and op_type not in _ON_SIZES
+    ):
         require_kernel(op_type, data.dtype)
     if (most := most_axes(op_type)) and any(x and x > most for x in map(_rank, values)):
         raise Inexpressible(f"LiteRT's {op_type} takes at most {most} axes")
     operator = Operator(options, reads, quantization, version)
     return native(op_type, values, {"operator": operator}, data.dtype if result is None else result)
+
+
+def operator_of(made: Node) -> Operator:
+    """That of a native node."""
+    operator: Operator = made.attrs["spec"].attrs["operator"]
+    return operator
 
 
 def _rank(x: Value | None) -> int | None:

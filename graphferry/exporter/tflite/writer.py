@@ -10,17 +10,25 @@ from graphferry.exporter.checks import dropped_check_notes, without_checks
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation, end_refusal
 from graphferry.exporter.tflite.container import write_model
+from graphferry.exporter.tflite.fusion import fuse
+from graphferry.exporter.tflite.int8 import (
+    first_parameters,
+    with_exact_quantizers,
+    with_int8_operators,
+)
 from graphferry.exporter.tflite.lists import lists_as_tensors
+from graphferry.exporter.tflite.rules.layers import LAYERS
 from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
 from graphferry.exporter.tflite.target import to_tflite
 from graphferry.exporter.unused_inputs import dropped_input_notes, with_unused_inputs
 from graphferry.graph import Builder, Graph, Program, TensorType, Type, constant
 from graphferry.graph.rewrite import replay
+from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.runtime.precision import widen_float_chains
 
 
-def write_tflite(program: Program, path: Path) -> Written:
+def write_tflite(program: Program, path: Path, float16: bool = False) -> Written:
     notes = dropped_check_notes(program, "TFLite")
     if program.defaults:
         names = ", ".join(repr(printable(name)) for name in program.defaults)
@@ -30,20 +38,21 @@ def write_tflite(program: Program, path: Path) -> Written:
         )
     program = _with_required_inputs(program)
     _check_ends(program)
-    tables = _tables(program, _translated(program))
+    tables = _tables(program, _translated(program, float16))
     with path.open("wb") as file:
         write_model(tables, program.inputs, program.outputs, file)
     return Written(notes=[*notes, *dropped_input_notes(program)])
 
 
-def _translated(program: Program) -> Graph:
+def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
     graph = simplify(without_checks(program.graph), to_tflite.load().rules, decompresses=False)
-    graph = widen_float_chains(fold_empty_results(lists_as_tensors(graph)))
+    graph = fuse(with_exact_quantizers(fold_empty_results(lists_as_tensors(graph))))
     translation = Translation(to_tflite, program)
-    graph = translation.apply(graph)
+    graph = translation.apply(translation.apply(widen_float_chains(graph), only=LAYERS))
     translation.check()
-    return graph
+    graph = with_int8_operators(graph)
+    return translation.apply(with_float16_weights(graph)) if float16 else graph
 
 
 def _with_required_inputs(program: Program) -> Program:
@@ -89,7 +98,8 @@ def _check_ends(program: Program) -> None:
 def _tables(program: Program, graph: Graph) -> Tables:
     main = Subgraph(tables := Tables(), "main")
     inputs, outputs = len(program.inputs), len(program.outputs)
-    main.inputs = list(map(main.define, graph.inputs, program.inputs))
+    scales = (first_parameters(graph, x) for x in graph.inputs)
+    main.inputs = list(map(main.define, graph.inputs, program.inputs, scales))
     if program.state:
         start = Subgraph(tables, "initialize")
         for name, array in program.state.items():

@@ -229,6 +229,9 @@ def truncate_mod(a: Value, b: Value) -> Value:
 
 @to_tflite(ops.cast)
 def cast(x: Value, dtype: DType) -> Value:
+    if x.is_constant and (x.dtype, dtype) == (np.float16, FLOAT32):
+        # Delegates take float16 weights only in this form.
+        return node("DEQUANTIZE", x, result=TensorType(dtype, x.shape))
     if is_complex(x.dtype) and dtype == BOOL:
         return ops.cast(ops.real(x), BOOL) | ops.cast(ops.imag(x), BOOL)
     if is_complex(x.dtype) and not is_complex(dtype):

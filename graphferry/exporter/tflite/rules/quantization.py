@@ -1,0 +1,115 @@
+"""Quantised tensors and integer products. int8.py later joins these nodes to the layers between."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphferry import ops
+from graphferry.exporter.targets import made_by, only_if
+from graphferry.exporter.tflite.fusion import float_conv_of_levels
+from graphferry.exporter.tflite.rules.layers import batch_matmul
+from graphferry.exporter.tflite.target import Quantization, Quantized, node, to_tflite
+from graphferry.graph import TensorType, Value
+from graphferry.graph.dtypes import FLOAT32, INT32, DType
+from graphferry.ops.decompositions.windows import is_empty, sizes_of
+
+INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
+_UINT8_OFFSET = 128
+"""LiteRT's kernels are for int8, whose levels are those of uint8 less this."""
+
+
+def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantization:
+    """Those of the levels as int8, provided that TFLite can describe them."""
+    only_if(dtype in (INT8, UINT8) and scale.dtype == FLOAT32 and not is_empty(x))
+    only_if(scale.known is not None and zero.known is not None)
+    zeros = zero.known.astype(np.int64) - _UINT8_OFFSET * (dtype == UINT8)
+    scales, zeros = np.broadcast_arrays(scale.known, zeros)
+    only_if(
+        (
+            (scales >= np.finfo(FLOAT32).tiny) & (scales < np.inf) & (zeros.astype(INT8) == zeros)
+        ).all()
+    )
+    if scales.size == 1:
+        only_if(scales.ndim <= (x.rank or 0))
+        return Quantization.of(scales, zeros)
+    # Only weights may have a scale for each channel.
+    only_if(x.is_constant and scales.ndim <= x.ndim and scales.size in scales.shape)
+    axis = x.ndim - scales.ndim + scales.shape.index(scales.size)
+    only_if(x.dims[axis] == scales.size)
+    return Quantization.of(scales, zeros, axis)
+
+
+def _as_uint8(parameters: Quantization) -> Quantization:
+    return Quantization.of(parameters.scale[0], parameters.zero_point[0] + _UINT8_OFFSET)
+
+
+def quantized(x: Value | Quantized, dtype: DType, parameters: Quantization) -> Value:
+    shape = (x.levels if isinstance(x, Quantized) else x).shape
+    return node("QUANTIZE", x, result=TensorType(dtype, shape), quantization=parameters)
+
+
+@to_tflite(ops.quantize)
+def quantize(
+    x: Value, scale: Value, zero: Value, axis: int, block_size: int, rounding: str, saturate: bool
+) -> Value:
+    only_if(not block_size and rounding.startswith("half") and not x.is_constant)
+    parameters = _parameters(x, zero.dtype, scale, zero)
+    levels = quantized(x, INT8, parameters)
+    if zero.dtype == INT8:
+        return levels
+    return quantized(Quantized(levels, parameters), UINT8, _as_uint8(parameters))
+
+
+@to_tflite(ops.dequantize)
+def dequantize(x: Value, scale: Value, zero: Value, axis: int, block_size: int) -> Value:
+    only_if(not block_size)
+    if x.is_constant and x.dtype.name in ("int4", "uint4", "int2", "uint2"):
+        x = ops.constant(x.known.astype(INT8))
+    parameters = _parameters(x, x.dtype, scale, zero)
+    levels = x if x.dtype == INT8 else _as_int8(x, parameters)
+    return node("DEQUANTIZE", Quantized(levels, parameters), result=TensorType(FLOAT32, x.shape))
+
+
+def _as_int8(x: Value, parameters: Quantization) -> Value:
+    """The uint8 `x`, less the offset."""
+    if x.is_constant:
+        return ops.constant((x.known ^ _UINT8_OFFSET).view(INT8))
+    if (maker := made_by(x, "QUANTIZE")) and maker.inputs[0].dtype == INT8:
+        return maker.inputs[0]
+    return quantized(Quantized(x, _as_uint8(parameters)), INT8, parameters)
+
+
+@to_tflite(ops.integer_matmul)
+def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
+    """The product of the bytes as they are, corrected for the zero points by sums."""
+    only_if({a.dtype, b.dtype} <= {INT8, UINT8} and min(a.ndim, b.ndim) >= 2 and not is_empty(a, b))
+    only_if(a_zero.dims[-1:] in ((), (1,)) and b_zero.dims[-2:-1] in ((), (1,)))
+
+    def signed(x: Value, zero: Value) -> tuple[Value, Value]:
+        if x.dtype == INT8:
+            return x, ops.cast(zero, INT32)
+        return _as_int8(x, Quantization.of(1.0)), ops.cast(zero, INT32) - _UINT8_OFFSET
+
+    def sums(x: Value, axis: int) -> Value:
+        if x.is_constant:
+            return ops.constant(x.known.sum(axis, INT32, keepdims=True))
+        return ops.reduce_sum(ops.cast(x, INT32), axis, keepdims=True)
+
+    (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(b, b_zero)
+    y = batch_matmul(a, b)
+    if a_zero.known is None or a_zero.known.any():
+        y -= a_zero * sums(b, -2)
+    if b_zero.known is None or b_zero.known.any():
+        y -= b_zero * (sums(a, -1) - a_zero * ops.cast(sizes_of(a)[-1], INT32))
+    return y
+
+
+@to_tflite(ops.integer_conv)
+def integer_conv(x: Value, w: Value, x_zero: Value, w_zero: Value, **attrs: Any) -> Value:
+    """In float32, where no sum can be too large for that to be exact."""
+    only_if(x.dtype.itemsize == 1 and w.is_constant and w_zero.is_constant)
+    centred = abs(w.known.astype(np.int64) - w_zero.known.astype(np.int64))
+    only_if(255 * centred.sum(tuple(range(w.ndim - 1))).max(initial=0) < 2**24)
+    return ops.cast(float_conv_of_levels(x, w, x_zero, w_zero, **attrs), INT32)
