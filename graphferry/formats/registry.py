@@ -207,6 +207,16 @@ register(
         [".keras", ".h5", ".hdf5"],
         Lazy("formats.keras:is_keras"),
         Lazy("importer.keras.files:open_keras"),
+        references=[
+            Reference(
+                "Keras",
+                "graphferry.importer.keras.worker:start",
+                "keras",
+                {**_TENSORFLOW["references"][0].environment, "KERAS_BACKEND": "tensorflow"},
+                _TENSORFLOW["references"][0].passes,
+            )
+        ],
+        extract=Lazy("importer.keras.extraction:extract"),
         mappings=Lazy("mappings:keras_table"),
         owns=Lazy("formats.keras:is_unpacked_config"),
         locate=Lazy("formats.keras:unpacked_config"),

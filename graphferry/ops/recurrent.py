@@ -37,7 +37,11 @@ def scaled_tanh(x: Value, /, alpha: float = 1.0, beta: float = 1.0) -> Value:
     return alpha * ops.tanh(beta * x)
 
 
-def _activate(activation: Activation, x: Value, clip: float | None = None) -> Value:
+def _activate(
+    activation: Activation | Callable[[Value], Value], x: Value, clip: float | None = None
+) -> Value:
+    if callable(activation):  # A mapping may call a layer's decomposition with any function.
+        return activation(x)
     name, *attrs = [activation] if isinstance(activation, str) else list(activation)
     if name not in OPS:
         raise GraphFerryError(f"unknown activation {name!r}")

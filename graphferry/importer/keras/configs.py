@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,9 +14,12 @@ from graphferry.graph.dtypes import as_array, as_dtype
 from graphferry.graph.signatures import described
 from graphferry.limits import check_limit
 from graphferry.mappings import keras_table
-from graphferry.mappings.keras.site import MODELS, Layer
+from graphferry.mappings.keras.site import MODELS, Layer, leaves
 
 T = TypeVar("T")
+
+CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
+"""The members of a `.keras` file."""
 
 _CHILDREN = ("layers", "layer", "backward_layer", "cell", "cells")
 _OWN_MODULE = re.compile(r"(tensorflow\.(python\.)?|tf_)?keras(\.|$)")
@@ -45,27 +48,6 @@ def parse_version(text: Any) -> tuple[int, ...]:
             "Load it in Keras 2.2 and save it again"
         )
     return version
-
-
-def leaves(item: Any) -> Iterator[Any]:
-    """What nested lists and dicts hold, in Keras's order."""
-    if isinstance(item, dict):
-        item = [item[key] for key in sorted(item)]
-    if isinstance(item, list | tuple):
-        for part in item:
-            yield from leaves(part)
-    else:
-        yield item
-
-
-def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
-    if isinstance(item, dict):
-        return {key: map_leaves(function, part) for key, part in item.items()}
-    if isinstance(item, list | tuple):
-        return type(item)(map_leaves(function, part) for part in item)
-    if isinstance(item, slice):
-        return slice(*map(function, (item.start, item.stop, item.step)))
-    return function(item)
 
 
 def decoded(item: Any, tensor: Callable[[Any], Any] | None = None) -> Any:
@@ -110,10 +92,11 @@ def read_model(record: Any, version: tuple[int, ...]) -> Layer:
 
 def _layer(record: Any, version: tuple[int, ...], prefix: str | None, depth: int) -> Layer:
     check_limit("call_depth", depth, "the nesting of layers")
-    config = expect(record, dict, "a layer").get("config")
+    config: Any = expect(record, dict, "a layer").get("config")
     if isinstance(config, list):  # A Sequential, before Keras 2.2.3.
         config = {"name": "sequential", "layers": config}
-    op = _op(record, expect(config, dict, "a layer's config"), version)
+    config = expect(config, dict, "a layer's config")
+    op = _op(record, config, version)
     name = expect(record.get("name") or config.get("name") or op, str, "a layer's name")
     is_known = op in MODELS or keras_table().find(op)
     held = {key: config[key] for key in _CHILDREN if is_known and config.get(key) is not None}

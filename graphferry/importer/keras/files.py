@@ -11,14 +11,19 @@ from collections.abc import Callable
 from pathlib import Path
 
 from graphferry.errors import GraphFerryError
-from graphferry.importer.keras.configs import parse_json, parse_version, read_model
+from graphferry.importer.keras.configs import (
+    CONFIG,
+    METADATA,
+    WEIGHTS,
+    parse_json,
+    parse_version,
+    read_model,
+)
 from graphferry.importer.keras.hdf5 import open_hdf5
 from graphferry.importer.keras.source import KerasSource
 from graphferry.importer.keras.weights import Folder, assign_by_path, assign_in_order
 from graphferry.importer.paths import inside_folder
 from graphferry.limits import check_limit
-
-_CONFIG, _METADATA, _WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 
 
 def open_keras(path: Path) -> KerasSource:
@@ -84,19 +89,19 @@ def _open_folder(config: Path) -> KerasSource:
     files = [*folder.glob("*.json"), *folder.glob("model*.weights.h5"), *folder.glob("assets/**/*")]
     names = [file.relative_to(folder).as_posix() for file in files if file.is_file()]
     source = _open_members(config, names, lambda name: inside_folder(config, name, "file"))
-    source.stored_as, source.others = f"keras/{_CONFIG}", names
+    source.stored_as, source.others = f"keras/{CONFIG}", names
     return source
 
 
 def _open_members(path: Path, names: list[str], file: Callable[[str], Path]) -> KerasSource:
-    for name in sorted({_CONFIG, _METADATA, _WEIGHTS} - set(names)):
+    for name in sorted({CONFIG, METADATA, WEIGHTS} - set(names)):
         raise GraphFerryError(
             f"this is not a whole Keras model: it has no {name}. If it is a zip of a model, unpack it"
         )
-    saved_by = parse_json(file(_METADATA).read_bytes(), _METADATA).get("keras_version")
-    model = read_model(parse_json(file(_CONFIG).read_bytes(), _CONFIG), parse_version(saved_by))
+    saved_by = parse_json(file(METADATA).read_bytes(), METADATA).get("keras_version")
+    model = read_model(parse_json(file(CONFIG).read_bytes(), CONFIG), parse_version(saved_by))
     root = Folder()
-    with open_hdf5(file(_WEIGHTS)) as weights:
+    with open_hdf5(file(WEIGHTS)) as weights:
         for name in weights.paths:
             parts = _parts(name)
             if "optimizer" not in parts and not parts[0].endswith("metrics"):

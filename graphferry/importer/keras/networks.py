@@ -13,9 +13,9 @@ from typing import Any
 from graphferry.errors import GraphFerryError, counted
 from graphferry.graph import TensorType
 from graphferry.importer.dataflow import DataflowNode
-from graphferry.importer.keras.configs import decoded, expect, leaves, map_leaves
+from graphferry.importer.keras.configs import decoded, expect
 from graphferry.limits import check_limit
-from graphferry.mappings.keras.site import MODELS, Layer
+from graphferry.mappings.keras.site import MODELS, Layer, leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,9 @@ class Network:
             self.inputs[last] = self._implied_input()
         calls: dict[str, int] = {}
         for layer in layers:
-            number = calls[name] = calls.get(name := self._own_name(layer), -1) + 1
-            self._add(name := call_name(self.prefix + name, number), layer, [Tensor(last)], {})
+            own = self.prefix + self._own_name(layer)
+            calls[own] = calls.get(own, -1) + 1
+            self._add(name := call_name(own, calls[own]), layer, [Tensor(last)], {})
             last = name
         if layers and layers[-1].op in MODELS:
             return list(self.calls[-1].outputs)

@@ -7,13 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphferry.errors import GraphFerryError, printable
-from graphferry.graph import Value
+from graphferry.graph import TensorType, Value
 from graphferry.importer.dataflow import Dataflow, DataflowSource, Scope
 from graphferry.importer.keras.networks import Call, Network
 from graphferry.importer.keras.translation import KerasScope, find_mapping
 from graphferry.mappings import keras_table
 from graphferry.mappings.keras.site import MODELS, Layer
 from graphferry.mappings.table import Overrides
+
+
+def _with_open_batch(type: TensorType) -> TensorType:
+    return TensorType(type.dtype, ("batch", *type.shape[1:])) if type.shape else type
 
 
 class KerasSource(DataflowSource[Call]):
@@ -31,7 +35,11 @@ class KerasSource(DataflowSource[Call]):
         network = Network(model)
         outputs = network.distinct_outputs()
         body = Dataflow(network.calls, list(network.inputs), outputs, {})
-        super().__init__(path, keras_table(), body, network.inputs)
+        types = network.inputs
+        if not any(layer.config.get("stateful") for layer in model.walk()):
+            # Keras takes a batch of any size, whatever the model declares.
+            types = {name: _with_open_batch(type) for name, type in types.items()}
+        super().__init__(path, keras_table(), body, types)
         self.description = description
 
     def companions(self) -> Iterable[str]:

@@ -12,14 +12,21 @@ from graphferry.graph.dtypes import Array, is_float
 from graphferry.graph.op import as_value
 from graphferry.graph.types import type_of
 from graphferry.importer.dataflow import Dataflow, Scope
-from graphferry.importer.keras.configs import leaves, map_leaves
 from graphferry.importer.keras.networks import Call, Tensor, inlined
 from graphferry.mappings import keras_table
-from graphferry.mappings.keras.site import KEEPS_DTYPE, MODELS, Layer, Masked, Site
+from graphferry.mappings.keras.site import (
+    FOR_TRAINING,
+    KEEPS_DTYPE,
+    MODELS,
+    Layer,
+    Masked,
+    Site,
+    leaves,
+    map_leaves,
+)
 from graphferry.mappings.table import OpMapping, Overrides, override
 
 _IMPLIED = {"name", "trainable", "dtype", "seed", "batch_input_shape", "autocast"}
-_FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
 
 
 def find_mapping(layer: Layer, overrides: Overrides, name: str = "") -> OpMapping | None:
@@ -93,7 +100,9 @@ class KerasScope(Scope[Call]):
         args, kwargs = map_leaves(named, [args, kwargs])
         calls = inlined(Call(layer.name, layer.op, [], [], kwargs, layer, args))
         outputs = calls[-1].outputs
-        inner.run(Dataflow(calls, list(inner.values), [], {}).needed(outputs), outputs)
+        inner.run(
+            Dataflow(calls, list(inner.values), [], {}).needed(x.name for x in calls), outputs
+        )
         return [inner._masked(Tensor(name)) for name in outputs]
 
     def _apply(
@@ -113,7 +122,7 @@ class KerasScope(Scope[Call]):
         inputs, kwargs = map_leaves(operand, [args, kwargs])
         attrs = layer.config | kwargs
         if mapping is keras_table().find(layer.op):
-            implied = {key for key in attrs if key.endswith(_FOR_TRAINING)} | _IMPLIED
+            implied = {key for key in attrs if key.endswith(FOR_TRAINING)} | _IMPLIED
             result = mapping.apply(inputs, attrs, implied, site)
             if len(site.taken) < len(layer.weights):
                 count = counted(len(layer.weights), "weight")
@@ -121,9 +130,12 @@ class KerasScope(Scope[Call]):
                     f"the file has {count} for it, but it takes {len(site.taken)}"
                 )
         else:
-            attrs["weights"] = [layer.constant(key, key) for key in layer.weights]
+            attrs["weights"] = [x.constant(key, key) for x in layer.walk() for key in x.weights]
             attrs["mask"] = site.mask
             result = mapping.apply(inputs, attrs, attrs, site)
+        for tensor in self.masks if site.stripped else ():
+            if self.values[tensor] in site.stripped:
+                self.masks[tensor] = None
         return [Masked(as_value(_bare(y)), _mask_of(y)) for y in leaves(result)]
 
     def _site(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
@@ -137,7 +149,7 @@ class KerasScope(Scope[Call]):
             raise GraphFerryError("a mask that is not a tensor is not supported")
         if all(mask is None for mask in masks):
             masks = [_mask_of(x) for x in leaves(args[:1] or list(kwargs.values())[:1])]
-        others: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+        others: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         return Site(layer, self, masks, {k: _mask_of(x) for k, x in others.items()}, bool(training))
 
 

@@ -55,9 +55,16 @@ def _slots(layer: Layer, names: list[str], is_alone: bool = True) -> tuple[Slots
         own = [(layer, position) for position in range(trained + kept)]
         trainable, frozen = own[:trained], own[trained:]
     else:
-        parts = [_slots(child, names, is_alone and len(inner) == 1) for child in inner]
+        parts = [
+            _slots(
+                child, names, is_alone and len(inner) == 1 and layer.op != "SpectralNormalization"
+            )
+            for child in inner
+        ]
         trainable = [slot for part, _ in parts for slot in part]
         frozen = [slot for _, part in parts for slot in part]
+        if layer.op == "SpectralNormalization":
+            frozen.append((layer, 0))
     if layer.config.get("trainable", True):
         return trainable, frozen
     slots = trainable + frozen

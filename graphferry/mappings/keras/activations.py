@@ -30,7 +30,8 @@ def glu(x: Value, axis: int = -1) -> Value:
     return values * ops.sigmoid(gates)
 
 
-_FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+_Functions = dict[str, Callable[[Value], Value]]
+_FUNCTIONS: _Functions = {
     "linear": lambda x: x,
     "elu": ops.elu,
     "exponential": ops.exp,
@@ -49,12 +50,12 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "swish": ops.silu,
     "tanh": ops.tanh,
 }
-KERAS2_ACTIVATIONS = _FUNCTIONS | {
+KERAS2_ACTIVATIONS: _Functions = _FUNCTIONS | {
     "hard_sigmoid": lambda x: ops.hard_sigmoid(x, 0.2),
     "log_softmax_v2": ops.log_softmax,
     "softmax_v2": ops.softmax,
 }
-KERAS3_ACTIVATIONS = _FUNCTIONS | {
+KERAS3_ACTIVATIONS: _Functions = _FUNCTIONS | {
     "celu": ops.elu,
     "glu": glu,
     "hard_shrink": lambda x: ops.select(abs(x) > 0.5, x, 0),
@@ -189,5 +190,4 @@ def hidden_score(x: Value) -> float:
 @keras_layer("Softmax", ignores=["robust_masking"])  # It changes only the rounding.
 def softmax(x: Value, mask: Value | None = None, *, axis: Axes = -1, site: Site) -> Masked:
     mask = site.mask if mask is None else mask
-    # Before Keras 2.4 the layer took no mask.
-    return site.masked(masked_softmax(x, mask if site.version >= (2, 4) else None, axis, site))
+    return site.masked(masked_softmax(x, mask, axis, site))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -18,7 +18,31 @@ MODELS = ("Sequential", "Functional", "Model")
 KEEPS_DTYPE = {"Embedding", "TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer"}
 """The layers whose float inputs are not cast to the dtype in which they compute."""
 
+FOR_TRAINING = ("_initializer", "_regularizer", "_constraint")
+"""How the config keys end that play no part in inference."""
+
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def leaves(item: Any) -> Iterator[Any]:
+    """What nested lists and dicts hold, in Keras's order."""
+    if isinstance(item, dict):
+        item = [item[key] for key in sorted(item)]
+    if isinstance(item, list | tuple):
+        for part in item:
+            yield from leaves(part)
+    else:
+        yield item
+
+
+def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: map_leaves(function, part) for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return type(item)(map_leaves(function, part) for part in item)
+    if isinstance(item, slice):
+        return slice(*map(function, (item.start, item.stop, item.step)))
+    return function(item)
 
 
 @dataclass(eq=False)
@@ -100,6 +124,8 @@ class Site:
     """Whether the model calls the layer with `training=True`, which holds in inference too."""
     taken: set[str] = field(default_factory=set)
     """The keys of the weights that the mapping has read. It must read them all."""
+    stripped: list[Value] = field(default_factory=list)
+    """The inputs that lose their masks by this call."""
     _counts: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -119,6 +145,9 @@ class Site:
     @property
     def mask(self) -> Value | None:
         return self.masks[0] if self.masks else None
+
+    def mask_of(self, position: int, keyword: str) -> Value | None:
+        return self.argument_masks.get(position, self.argument_masks.get(keyword))
 
     def masked(self, y: Value) -> Masked:
         """`y` with the mask of the input."""
