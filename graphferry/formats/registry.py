@@ -227,7 +227,7 @@ register(
         "tflite",
         [".tflite"],
         lambda head: head[4:8] == b"TFL3",
-        Lazy("importer.tflite.source:open_tflite"),
+        Lazy("importer.tflite.source:TfliteSource"),
         references=[
             Reference(
                 "LiteRT",
@@ -236,6 +236,8 @@ register(
                 module="ai_edge_litert",
             )
         ],
+        extract=Lazy("importer.tflite.extraction:extract"),
+        mappings=Lazy("mappings:tflite_table"),
         write=Lazy("exporter.tflite.writer:write_tflite"),
         write_options=["float16"],
     )

@@ -197,6 +197,20 @@ class DataflowSource(SourceGraph[str, Node]):
         types = {name: refined(name, self.declared_type(name), None) for name in required}
         return self.survey_of(types, self.parameter_bytes())
 
+    def list_tensors(
+        self,
+        listing: Listing,
+        ends: Ends[str],
+        nodes: Sequence[Node],
+        values: Mapping[str, Value],
+        read: set[str],
+    ) -> None:
+        listing.used = read
+        for node in nodes:
+            for name in node.outputs:
+                if name in values and name not in ends.given:
+                    listing.add(name, node.name, node.op, node.reads, values[name])
+
     def build(
         self, ends: Ends[str], nodes: list[Node], overrides: Overrides, listing: Listing | None
     ) -> Program:
@@ -227,11 +241,7 @@ class DataflowSource(SourceGraph[str, Node]):
             named = {name: value for name, value in scope.values.items() if value is not None}
             graph = builder.finish(results, named)
         if listing is not None:
-            listing.used = read
-            for node in nodes:
-                for name in node.outputs:
-                    if name in named and name not in ends.given:
-                        listing.add(name, node.name, node.op, node.reads, named[name])
+            self.list_tensors(listing, ends, nodes, named, read)
         defaults = {}
         for name in filter(stored.__contains__, inputs):
             data = self.stored(name).known

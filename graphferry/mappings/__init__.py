@@ -16,6 +16,7 @@ from graphferry.mappings.table import MappingTable
 
 tensorflow_op = MappingTable("TensorFlow")
 onnx_op = MappingTable("ONNX")
+tflite_op = MappingTable("TFLite")
 keras_layer = MappingTable("Keras")
 
 
@@ -37,6 +38,13 @@ def onnx_table() -> MappingTable:
     """`onnx_op`, with every built-in mapping registered."""
     import_all("graphferry.mappings.onnx")
     return onnx_op
+
+
+@cache
+def tflite_table() -> MappingTable:
+    """`tflite_op`, with every built-in mapping registered."""
+    import_all("graphferry.mappings.tflite")
+    return tflite_op
 
 
 @cache

@@ -16,10 +16,9 @@ from graphferry.formats.protobuf import is_text, read_head, read_message
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import decode_dtype, decode_shape, decode_tensor
-from graphferry.graph import Builder, Program, Shape, TensorType, Type, Value, constant
+from graphferry.graph import Builder, Program, Shape, TensorType, Value, constant
 from graphferry.graph.feeds import conform
-from graphferry.graph.interpreter import Runner
-from graphferry.graph.types import join_types, static_size
+from graphferry.graph.types import static_size
 from graphferry.importer.driver import Ends, SourceGraph
 from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import check_calls
@@ -40,7 +39,7 @@ from graphferry.importer.tensorflow.outputs import likely_outputs, refuse_cut_sh
 from graphferry.importer.tensorflow.setups import Setup
 from graphferry.importer.tensorflow.translation import Scope, Translator
 from graphferry.mappings.table import Overrides
-from graphferry.mappings.tensorflow.state import Slot, Store, dereferenced
+from graphferry.mappings.tensorflow.state import State, Store, dereferenced
 
 _FIRST_VERSION_WITH_SCALAR_PLACEHOLDERS = 22
 _TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
@@ -252,16 +251,8 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         given = {edge: constant(path) for edge, path in setup.feeds.items()}
         structure, store = self._structure(setup.body, setup.nodes(), given), translator.store
         translator = replace(translator, overrides={**setup.mappings, **translator.overrides})
-        with (
-            self.blaming_unmapped(structure.nodes, translator.overrides),
-            Builder(expands=lambda op: True) as builder,
-        ):
+        with self.blaming_unmapped(structure.nodes, translator.overrides), store.setting_up():
             Scope(translator, structure, given).evaluate(setup.steps)
-            written = store.lasting_writes()
-            graph = builder.finish(list(written.values()))
-        for slot, array in zip(written, Runner(graph)(), strict=True):
-            slot.initial = constant(array, name=slot.name)
-        store.written.clear()
 
     def _structure(self, body: Body, nodes: list[SourceNode], given: Collection[Edge]) -> Structure:
         structure = Structure(body, nodes, given)
@@ -280,19 +271,14 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
         listing: Listing | None,
     ) -> Program:
         """Variables start out as constants. Those found to be updated become state, on a new pass."""
-        store = translator.store
-        starts: dict[Slot, Value] = {}
-        state: dict[Slot, Type] = {}
+        state = State(translator.store)
         while True:
-            store.written.clear()
             if listing is not None:
                 listing.clear()
                 listing.used.update(map(str, ends.outputs.values()))
             with Builder() as builder:
                 inputs = _Inputs(self, builder, ends)
-                carried = [builder.input(type) for type in state.values()]
-                for slot, value in zip(state, carried, strict=True):
-                    slot.initial = value
+                carried = state.add_inputs(builder)
                 scope = Scope(
                     translator,
                     structure,
@@ -303,13 +289,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                 )
                 results = scope.evaluate(list(ends.outputs.values()))
                 outputs = [_fetched(*pair) for pair in zip(ends.outputs, results, strict=True)]
-                updated = dict(state)
-                for slot, value in store.lasting_writes().items():
-                    if slot.initial is not None:
-                        starts.setdefault(slot, slot.initial)
-                        updated[slot] = join_types(slot.initial.type, value.type)
-                if updated != state:
-                    state = updated
+                if not state.is_complete():
                     continue
                 fed = inputs.in_order()
                 builder.inputs = [*fed.values(), *carried]
@@ -321,7 +301,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                 }
                 for stand_in in self._inlining.results.values():
                     names.pop(str(stand_in), None)
-                graph = builder.finish([*outputs, *(slot.read() for slot in state)], names)
+                graph = builder.finish([*outputs, *state.results()], names)
             read = (edge for node in structure.nodes for edge in node.inputs)
             computed = inputs.computed and inputs.computed.intersection(read)
             return Program(
@@ -329,7 +309,7 @@ class GraphDefSource(SourceGraph[Edge, SourceNode]):
                 tuple(fed),
                 tuple(ends.outputs),
                 inputs.defaults,
-                {slot.name: starts[slot].known for slot in state},
+                state.starts(),
                 self.unused_inputs(ends, structure.nodes, fed, computed),
             )
 

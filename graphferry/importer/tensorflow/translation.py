@@ -9,8 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from graphferry import ops
 from graphferry.errors import GraphFerryError
+from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.tensorflow.tensors import Function, decode_dtype
 from graphferry.graph import Source, Value, constant, current_builder
 from graphferry.graph.dtypes import INT32, STRING, dtype_name
@@ -19,7 +22,14 @@ from graphferry.importer.listing import Listing
 from graphferry.importer.ordering import CycleError
 from graphferry.importer.tensorflow.frames import MERGES, SWITCHES, Loop, Structure
 from graphferry.importer.tensorflow.inlining import inlinable_body
-from graphferry.importer.tensorflow.nodes import CONTROL, PLACEHOLDERS, Edge, Library, SourceNode
+from graphferry.importer.tensorflow.nodes import (
+    CONTROL,
+    PLACEHOLDERS,
+    Body,
+    Edge,
+    Library,
+    SourceNode,
+)
 from graphferry.mappings import tensorflow_table
 from graphferry.mappings.table import OpMapping, Overrides, override
 from graphferry.mappings.tensorflow.state import Store, dereferenced
@@ -267,13 +277,7 @@ class Scope:
                 return [self.placeholder(node, dereferenced(inputs[0]) if inputs else None)]
             if not inputs:
                 raise GraphFerryError("a placeholder inside a function cannot be fed")
-        mapping = self.translator.mapping(node, name)
-        if mapping is None:
-            raise GraphFerryError("this op has no mapping")
-        result = mapping.apply(
-            _grouped(node, inputs), node.attrs(), _implied(node), self._site(node)
-        )
-        return _checked(node, _flattened(result))
+        return _applied(node, self.translator.mapping(node, name), inputs, self._site(node))
 
     def _merge(self, merge: SourceNode) -> Demands:
         structure = self.structure
@@ -331,6 +335,34 @@ class Scope:
         leaving = evaluate([node.inputs[0] for node in loop.exits], *final)
         for node, item in zip(loop.exits, leaving, strict=True):
             self.outputs[node.name] = [item]
+
+
+def call_node(
+    op: str, node_def: bytes, inputs: Sequence[Any], name: str, store: Store
+) -> list[Any]:
+    """Translate a serialised NodeDef that another format holds, apart from any graph."""
+    try:
+        proto = message("NodeDef").FromString(node_def)
+    except DecodeError:
+        raise GraphFerryError("its NodeDef is damaged") from None
+    proto.op, proto.name = op, name
+    library = Library(message("GraphDef")())
+    body = Body([proto], library)
+
+    def no_asset(path: str) -> Path:
+        raise GraphFerryError("it reads a file, which is not supported here")
+
+    node, translator = body.nodes[name], Translator(library, store, no_asset)
+    return _applied(node, translator.mapping(node, name), inputs, NodeSite(name, store, translator))
+
+
+def _applied(
+    node: SourceNode, mapping: OpMapping | None, inputs: Sequence[Any], site: NodeSite
+) -> list[Any]:
+    if mapping is None:
+        raise GraphFerryError("this op has no mapping")
+    result = mapping.apply(_grouped(node, inputs), node.attrs(), _implied(node), site)
+    return _checked(node, _flattened(result))
 
 
 def _grouped(node: SourceNode, inputs: Sequence[Any]) -> list[Any]:

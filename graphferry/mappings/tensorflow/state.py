@@ -6,7 +6,8 @@ the `Store` tracks while the graph is built, and carries in and out of condition
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -15,7 +16,10 @@ from weakref import proxy
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.formats.tensorflow.tensors import Function
-from graphferry.graph import Value
+from graphferry.graph import Builder, Type, Value, constant
+from graphferry.graph.dtypes import Array
+from graphferry.graph.interpreter import Runner
+from graphferry.graph.types import join_types
 
 T = TypeVar("T")
 
@@ -95,6 +99,17 @@ class Store:
     def lasting_writes(self) -> dict[Slot, Value]:
         return {slot: value for slot, value in self.written.items() if slot in self._lasting}
 
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """What the block builds is run at once, and what that writes becomes the starting value."""
+        with Builder(expands=lambda op: True) as builder:
+            yield
+            written = self.lasting_writes()
+            graph = builder.finish(list(written.values()))
+        for slot, array in zip(written, Runner(graph)(), strict=True):
+            slot.initial = constant(array, name=slot.name)
+        self.written.clear()
+
     def switch(self, index: Value, branches: Sequence[Callable[[], Sequence[Any]]]) -> list[Any]:
         """The results of one branch: by a bool, the second for true; else the last if out of range."""
         if len(branches) == 1:
@@ -173,6 +188,38 @@ class Store:
             except _NotCarried as signal:
                 if signal.args[0] is not carry:
                     raise
+
+
+@dataclass
+class State:
+    """The slots that a run updates. They start out as constants, and are found by building."""
+
+    store: Store
+    _starts: dict[Slot, Value] = field(default_factory=dict)
+    _types: dict[Slot, Type] = field(default_factory=dict)
+
+    def add_inputs(self, builder: Builder) -> list[Value]:
+        """Begin a build, in which each slot found so far is an input."""
+        self.store.written.clear()
+        inputs = [builder.input(type) for type in self._types.values()]
+        for slot, value in zip(self._types, inputs, strict=True):
+            slot.initial = value
+        return inputs
+
+    def is_complete(self) -> bool:
+        """End a build. If it wrote other slots, or other shapes, it has to be repeated."""
+        before = dict(self._types)
+        for slot, value in self.store.lasting_writes().items():
+            if slot.initial is not None:
+                self._starts.setdefault(slot, slot.initial)
+                self._types[slot] = join_types(slot.initial.type, value.type)
+        return self._types == before
+
+    def results(self) -> list[Value]:
+        return [slot.read() for slot in self._types]
+
+    def starts(self) -> dict[str, Array]:
+        return {slot.name: self._starts[slot].known for slot in self._types}
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""TFLite's operators. A mapping sees real numbers, unless `quantization.py` says otherwise."""
