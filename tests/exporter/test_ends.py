@@ -20,7 +20,7 @@ from tests.parity.test_convert import (  # noqa: F401
     write_onnx,
 )
 
-FORMATS = [*TARGETS, "out.ferry"]
+FORMATS = [*TARGETS, "out.ferry", "out.tflite"]
 W = floats(3, 3, 4, 4)
 
 

@@ -76,17 +76,21 @@ def _in_float32(graph: Graph) -> Graph:
     rounding = Rounding(graph)
 
     def rule(node: Node, inputs: list[Value]) -> Value | None:
-        follows = not unrounded.keys().isdisjoint(inputs)
-        is_plain = not (node.returns_tuple or node.subgraphs or node.op.depends_on_width)
-        if not (is_plain and (follows or node.op in _PRODUCTS) and rounding.may_change(node)):
-            return None
         is_tensors = all(isinstance(x.type, TensorType) for x in (*inputs, *node.outputs))
-        if not is_tensors or not any(map(_is_half, inputs)):
+        if not is_tensors or node.returns_tuple or node.subgraphs or not rounding.may_change(node):
             return None
-        args = (unrounded.get(x, ops.widened(x)) if _is_half(x) else x for x in inputs)
-        wide = node.op(*args, **node.attrs)
-        if wide.dtype != node.outputs[0].dtype:
-            unrounded[rounded := ops.cast(wide, FLOAT16)] = wide
+        follows, dtype = not unrounded.keys().isdisjoint(inputs), node.outputs[0].dtype
+        if node.op is ops.cast and (follows or (inputs[0].dtype, dtype) == (FLOAT32, FLOAT16)):
+            wide = ops.cast(
+                unrounded.get(inputs[0], inputs[0]), FLOAT32 if dtype == FLOAT16 else dtype
+            )
+        elif (follows and not node.op.depends_on_width) or node.op in _PRODUCTS:
+            args = (unrounded.get(x, ops.widened(x)) if _is_half(x) else x for x in inputs)
+            wide = node.op(*args, **node.attrs)
+        else:
+            return None
+        if wide.dtype != dtype:
+            unrounded[rounded := ops.cast(wide, dtype)] = wide
             return rounded
         return wide
 

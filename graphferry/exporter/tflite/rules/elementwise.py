@@ -232,6 +232,8 @@ def cast(x: Value, dtype: DType) -> Value:
     if x.is_constant and (x.dtype, dtype) == (np.float16, FLOAT32):
         # Delegates take float16 weights only in this form.
         return node("DEQUANTIZE", x, result=TensorType(dtype, x.shape))
+    if x.is_constant and x.dtype.name in ("int4", "uint4") and x.known.size and dtype == FLOAT32:
+        return ops.dequantize(x, np.float32(1), np.zeros((), x.dtype))
     if is_complex(x.dtype) and dtype == BOOL:
         return ops.cast(ops.real(x), BOOL) | ops.cast(ops.imag(x), BOOL)
     if is_complex(x.dtype) and not is_complex(dtype):

@@ -39,7 +39,7 @@ def with_activation(
 
 def _is_dense(a: Value, b: Value) -> bool:
     """Whether `a @ b` suits FULLY_CONNECTED, which takes any rank, and weights as they are stored."""
-    is_weights = b.known is not None or (b.node and all(x.is_constant for x in b.node.inputs))
+    is_weights = b.is_constant or (b.node and all(x.is_constant for x in b.node.inputs))
     return b.rank == 2 and all(b.dims) and not is_empty(a) and bool(is_weights or a.rank is None)
 
 

@@ -12,19 +12,20 @@ from graphferry.exporter.tflite.fusion import float_conv_of_levels
 from graphferry.exporter.tflite.rules.layers import batch_matmul
 from graphferry.exporter.tflite.target import Quantization, Quantized, node, to_tflite
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import FLOAT32, INT32, DType
+from graphferry.graph.dtypes import FLOAT32, INT32, DType, as_dtype, is_narrow_float
 from graphferry.ops.decompositions.windows import is_empty, sizes_of
 
 INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
-_UINT8_OFFSET = 128
-"""LiteRT's kernels are for int8, whose levels are those of uint8 less this."""
+_OFFSETS = {"int8": 0, "uint8": 128, "int4": 0, "uint4": 8}
+"""LiteRT's kernels are for signed levels, which are these levels less their offset."""
 
 
 def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantization:
-    """Those of the levels as int8, provided that TFLite can describe them."""
-    only_if(dtype in (INT8, UINT8) and scale.dtype == FLOAT32 and not is_empty(x))
+    """Those of the signed levels, provided that TFLite can describe them."""
+    only_if(dtype in (INT8, UINT8) or (x.is_constant and dtype.name in _OFFSETS))
+    only_if(scale.dtype == FLOAT32 and not is_empty(x))
     only_if(scale.known is not None and zero.known is not None)
-    zeros = zero.known.astype(np.int64) - _UINT8_OFFSET * (dtype == UINT8)
+    zeros = zero.known.astype(np.int64) - _OFFSETS[dtype.name]
     scales, zeros = np.broadcast_arrays(scale.known, zeros)
     only_if(
         (
@@ -42,7 +43,7 @@ def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantizati
 
 
 def _as_uint8(parameters: Quantization) -> Quantization:
-    return Quantization.of(parameters.scale[0], parameters.zero_point[0] + _UINT8_OFFSET)
+    return Quantization.of(parameters.scale[0], parameters.zero_point[0] + _OFFSETS["uint8"])
 
 
 def quantized(x: Value | Quantized, dtype: DType, parameters: Quantization) -> Value:
@@ -64,18 +65,21 @@ def quantize(
 
 @to_tflite(ops.dequantize)
 def dequantize(x: Value, scale: Value, zero: Value, axis: int, block_size: int) -> Value:
+    if is_narrow_float(scale.dtype):
+        return ops.cast(ops.dequantize(x, ops.widened(scale), zero, axis, block_size), scale.dtype)
     only_if(not block_size)
-    if x.is_constant and x.dtype.name in ("int4", "uint4", "int2", "uint2"):
-        x = ops.constant(x.known.astype(INT8))
     parameters = _parameters(x, x.dtype, scale, zero)
-    levels = x if x.dtype == INT8 else _as_int8(x, parameters)
+    levels = _signed(x, parameters)
     return node("DEQUANTIZE", Quantized(levels, parameters), result=TensorType(FLOAT32, x.shape))
 
 
-def _as_int8(x: Value, parameters: Quantization) -> Value:
-    """The uint8 `x`, less the offset."""
+def _signed(x: Value, parameters: Quantization) -> Value:
+    """The levels `x`, less the offset of their dtype."""
+    if not (offset := _OFFSETS[x.dtype.name]):
+        return x
     if x.is_constant:
-        return ops.constant((x.known ^ _UINT8_OFFSET).view(INT8))
+        levels = x.known.astype(np.int16) - offset
+        return ops.constant(levels.astype(as_dtype(x.dtype.name.removeprefix("u"))))
     if (maker := made_by(x, "QUANTIZE")) and maker.inputs[0].dtype == INT8:
         return maker.inputs[0]
     return quantized(Quantized(x, _as_uint8(parameters)), INT8, parameters)
@@ -88,9 +92,7 @@ def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     only_if(a_zero.dims[-1:] in ((), (1,)) and b_zero.dims[-2:-1] in ((), (1,)))
 
     def signed(x: Value, zero: Value) -> tuple[Value, Value]:
-        if x.dtype == INT8:
-            return x, ops.cast(zero, INT32)
-        return _as_int8(x, Quantization.of(1.0)), ops.cast(zero, INT32) - _UINT8_OFFSET
+        return _signed(x, Quantization.of(1.0)), ops.cast(zero, INT32) - _OFFSETS[x.dtype.name]
 
     def sums(x: Value, axis: int) -> Value:
         if x.is_constant:

@@ -107,6 +107,9 @@ def transpose(x: Value, perm: Sequence[int] | Value, *, site: Site) -> Value:
         return by_position(x, lambda places: ops.transpose(places, perm))
     if isinstance(perm, Value):
         return node("TRANSPOSE", x, int32_vector(perm % ops.cast(ops.rank_of(x), perm.dtype)))
+    long_axes = [axis for axis in perm if x.shape is None or x.shape[axis] != 1]
+    if long_axes == sorted(long_axes) and x.shape and x.shape.count(None) < 2 and 0 not in x.shape:
+        return _reshaped(x, lambda: x, site)
     return node("TRANSPOSE", x, int32([axis % len(perm) for axis in perm]), result=site.result)
 
 

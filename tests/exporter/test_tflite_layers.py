@@ -1,0 +1,275 @@
+"""Layers in LiteRT: right with and without XNNPACK, and written as the operators that delegates take."""
+
+import itertools
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ml_dtypes import int4
+
+import graphferry as gf
+from graphferry import ops
+from tests.arrays import floats
+
+RESOLVERS = (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+
+
+@pytest.fixture
+def export(tmp_path):
+    """Checks `function` of `x` in LiteRT against the core, and gives the operators of its file."""
+
+    def export(function, x, *, open_sizes=False, atol=1e-4, **options):
+        shape = [*[None] * (x.ndim - 1), x.shape[-1]] if open_sizes else x.shape
+        model, path = gf.trace(function, x=gf.TensorType(x.dtype, shape)), tmp_path / "m.tflite"
+        model.save(path, **options)
+        expected = model(x)
+        for resolver in RESOLVERS:
+            interpreter = Interpreter(str(path), experimental_op_resolver_type=resolver)
+            (actual,) = interpreter.get_signature_runner()(x=x).values()
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            np.testing.assert_allclose(actual.astype(float), expected, rtol=1e-5, atol=atol)
+        dtypes = {t["index"]: np.dtype(t["dtype"]).name for t in interpreter.get_tensor_details()}
+        return [
+            op["op_name"] + ":int8" * (dtypes[op["outputs"][0]] == "int8")
+            for op in interpreter._get_ops_details()
+        ]
+
+    return export
+
+
+def paddings(rank):
+    return ["valid", "same_upper", "same_lower", [(1, 1)] * rank, [(2, 0), (0, 1), (1, 2)][:rank]]
+
+
+def image(rank, channels):
+    return floats(2, *(7, 6, 5)[:rank], channels)
+
+
+GEOMETRIES = [
+    {"strides": strides, "dilations": dilations, "padding": padding}
+    for strides, dilations in ((1, 1), ((2, 1, 3), 1), (2, 2))
+    for padding in range(5)
+]
+
+
+def geometries(rank):
+    for each in GEOMETRIES:
+        strides = each["strides"] if isinstance(each["strides"], int) else each["strides"][:rank]
+        yield each | {"strides": strides, "padding": paddings(rank)[each["padding"]]}
+
+
+def forms(*others):
+    """Each rank with known and open sizes. Two spatial axes are the quick ones."""
+    return [
+        pytest.param(rank, *rest, marks=[] if rank == 2 else [pytest.mark.exhaustive])
+        for rank, *rest in itertools.product((1, 2, 3), (False, True), *others)
+    ]
+
+
+@pytest.mark.parametrize(("rank", "open_sizes", "groups"), forms((1, 2, 4)))
+def test_convolutions(export, rank, open_sizes, groups):
+    w, bias = floats(*(3, 2, 2)[:rank], 4 // groups, 8), floats(8)
+    for attrs in geometries(rank):
+        operators = export(
+            lambda x, attrs=attrs: ops.relu6(ops.conv(x, w, groups=groups, **attrs) + bias),
+            image(rank, 4),
+            open_sizes=open_sizes,
+        )
+        if rank < 3 or groups == 1:
+            assert sum("CONV" in name for name in operators) == 1
+            assert "RELU6" not in operators
+
+
+@pytest.mark.parametrize(("rank", "open_sizes", "groups"), forms((1, 2)))
+def test_transposed_convolutions(export, rank, open_sizes, groups):
+    w, bias = floats(*(3, 2, 2)[:rank], 4 // groups, 6), floats(4)
+    for attrs in geometries(rank):
+
+        def there_and_back(x, attrs=attrs | {"groups": groups}):
+            y = ops.conv_transpose(ops.conv(x, w, **attrs), w, ops.shape_of(x), **attrs)
+            return ops.relu(y + bias)
+
+        export(there_and_back, image(rank, 4), open_sizes=open_sizes, atol=1e-3)
+
+
+POOLS = {
+    "max": ops.max_pool,
+    "max after relu": lambda x, **attrs: ops.max_pool(ops.relu(x), **attrs),
+    "mean": ops.avg_pool,
+    "mean with padding": lambda x, **attrs: ops.avg_pool(x, count_include_pad=True, **attrs),
+}
+
+
+@pytest.mark.parametrize(("rank", "open_sizes", "pool"), forms(POOLS))
+def test_pools(export, rank, open_sizes, pool):
+    for at, attrs in enumerate(geometries(rank)):
+        attrs |= {"window": (3, 2, 3)[:rank], "ceil_mode": at % 2 == open_sizes}
+        export(lambda x, a=attrs: POOLS[pool](x, **a), image(rank, 3), open_sizes=open_sizes)
+
+
+@pytest.mark.parametrize("method", ["linear", "nearest"])
+@pytest.mark.parametrize(
+    "coordinates", ["asymmetric", "half_pixel", "half_pixel_unshifted", "align_corners"]
+)
+def test_resizes(export, method, coordinates):
+    cases = [((14, 12), (1, 2)), ((3, 11), (1, 2)), ((1, 9), (3, 1))]
+    roundings = ["floor", "half_up", "half_down"] if method == "nearest" else ["floor"]
+    for (sizes, axes), rounding in itertools.product(cases, roundings):
+        attrs = {"axes": axes, "method": method, "coordinates": coordinates, "rounding": rounding}
+        export(lambda x, s=sizes, a=attrs: ops.resize(x, s, **a), image(2, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((4,), (4,)),
+        ((4,), (4, 3)),
+        ((2, 3, 4), (4,)),
+        ((3, 4), (2, 4, 5)),
+        ((2, 1, 2, 1, 3, 4), (3, 1, 2, 4, 2)),
+    ],
+)
+def test_products(export, left, right, dtype):
+    a, b = ((floats(*shape) * 3).astype(dtype) for shape in (left, right))
+    export(lambda x: x @ b, a)
+    export(lambda x: a @ x, b)
+
+
+W, DENSE, BIAS = floats(3, 3, 4, 4), floats(4, 4), floats(4)
+
+
+def conv(x, w=W, **attrs):
+    return ops.conv(x, w, **{"padding": [(1, 1)] * 2} | attrs)
+
+
+LEAN = {
+    "CONV_2D": lambda x: ops.minimum(ops.relu(conv(x) * BIAS + BIAS), 6),
+    "CONV_2D ADD": lambda x: ops.relu(conv(x) + x),
+    "CONV_2D PAD MAX_POOL_2D": lambda x: ops.max_pool(
+        ops.relu(conv(x)), (3, 3), 2, 1, [(1, 1)] * 2
+    ),
+    "FULLY_CONNECTED": lambda x: ops.clip(x @ DENSE + BIAS, -1, 1),
+    "FULLY_CONNECTED BATCH_MATMUL SOFTMAX": lambda x: ops.softmax(
+        x @ DENSE @ ops.matrix_transpose(x)
+    ),
+    "GELU": lambda x: x * (ops.erf(x / 2**0.5) + 1) * 0.5,
+    "HARD_SWISH": lambda x: x * ops.relu6(x + 3) / 6,
+    "PRELU": lambda x: ops.select(x < 0, x * BIAS, x),
+    "LEAKY_RELU": lambda x: ops.select(x < 0, x * 0.1, x),
+    "LOCAL_RESPONSE_NORMALIZATION": lambda x: ops.lrn(x, 3, 2.0, 0.3, 0.75),
+    "GATHER DEPTH_TO_SPACE": lambda x: ops.depth_to_space(x, 2, True),
+    "RESIZE_BILINEAR": lambda x: ops.resize(x, [9, 9], (1, 2)),
+}
+
+
+@pytest.mark.parametrize("operators", LEAN)
+@pytest.mark.parametrize("open_sizes", [False, True])
+def test_layers_become_single_operators(export, operators, open_sizes):
+    x = image(2, 8 if "DEPTH" in operators else 4)
+    assert export(LEAN[operators], x, open_sizes=open_sizes) == operators.split()
+
+
+def test_float16_weights_are_dequantized_for_float32_layers(export):
+    def network(x):
+        w, bias = (floats(*shape).astype(x.dtype) for shape in ((3, 3, 4, 64), (64,)))
+        y = ops.relu(conv(x, w) + bias)
+        return ops.cast(y * ops.sigmoid(y), "float32")
+
+    layers = ["DEQUANTIZE", "CONV_2D", "LOGISTIC", "MUL"]
+    assert export(network, image(2, 4), float16=True, atol=0.03) == layers
+    assert sorted(export(network, image(2, 4).astype("float16"), atol=0.03)) == sorted(
+        [*layers, "CAST"]
+    )
+
+
+def levels(*shape, dtype="int8", low=-127, high=128):
+    return np.random.default_rng(0).integers(low, high, shape).astype(dtype)
+
+
+def rounded(x, scale, zero=3, dtype="int8"):
+    zero = np.array(zero + 128 * (dtype == "uint8"), dtype)
+    return ops.dequantize(ops.quantize(x, scale, zero), np.float32(scale), zero)
+
+
+def weights(*shape, axis=-1):
+    scales = np.linspace(0.002, 0.004, shape[axis], dtype=np.float32)
+    return ops.dequantize(levels(*shape), scales.reshape(-1, *[1] * (-1 - axis)), np.int8(0))
+
+
+def transposed(x):
+    return ops.conv_transpose(x, weights(2, 2, 3, 4, axis=-2), [2, 14, 12, 3], 2) + BIAS[:3]
+
+
+STEP = 0.0413
+INT8_LAYERS = {
+    "PAD CONV_2D": lambda x: ops.relu(conv(x, weights(3, 3, 4, 4), strides=2) + BIAS),
+    "DEPTHWISE_CONV_2D": lambda x: conv(x, weights(3, 3, 1, 8), groups=4),
+    "TRANSPOSE_CONV": transposed,
+    "FULLY_CONNECTED": lambda x: x @ weights(4, 5) + floats(5),
+    "PADV2 MAX_POOL_2D": lambda x: ops.max_pool(x, (3, 3), 2, 1, [(1, 1)] * 2),
+    "AVERAGE_POOL_2D": lambda x: ops.avg_pool(x, (3, 3)),
+    "ADD": lambda x: x + x,
+    "MUL": lambda x: x * x,
+    "MEAN": lambda x: ops.reduce_mean(x, (1, 2), keepdims=True),
+    "CONCATENATION": lambda x: ops.concat(x, x, axis=3),
+    "LEAKY_RELU": lambda x: ops.leaky_relu(x, 0.2),
+    "GELU": ops.gelu,
+    "RESIZE_BILINEAR": lambda x: ops.resize(x, [9, 9], (1, 2)),
+    "BATCH_MATMUL": lambda x: x @ ops.matrix_transpose(x),
+}
+
+
+@pytest.mark.parametrize("operators", INT8_LAYERS)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_layers_between_quantizers_run_on_int8(export, operators, dtype):
+    def network(x):
+        return rounded(INT8_LAYERS[operators](rounded(x, STEP, 3, dtype)), STEP, 3, dtype)
+
+    names = [f"{name}:int8" for name in ("QUANTIZE", *operators.split())]
+    assert export(network, image(2, 4), atol=1.01 * STEP) == [*names, "DEQUANTIZE"]
+
+
+def test_a_one_dimensional_layer_runs_on_int8(export):
+    def network(x):
+        return rounded(ops.conv(rounded(x, STEP), weights(3, 4, 5)) + floats(5), 0.05, -7)
+
+    assert "CONV_2D:int8" in export(network, image(1, 4), open_sizes=True, atol=0.051)
+
+
+@pytest.mark.parametrize(
+    "w",
+    [
+        lambda: ops.dequantize(
+            levels(3, 3, 4, 4, dtype="uint8", low=0), np.float32(0.01), np.uint8(9)
+        ),
+        lambda: ops.dequantize(levels(3, 3, 4, 4), np.float32([1, 2, 3, 4]) / 400, levels(4) // 9),
+        lambda: weights(3, 3, 4, 4, axis=-2),
+        lambda: ops.dequantize(
+            levels(3, 3, 4, 4, dtype=int4, low=-8, high=8), np.float32(0.1), np.zeros((), int4)
+        ),
+    ],
+)
+def test_other_weights_stay_narrow_beside_a_float_layer(export, w):
+    assert export(lambda x: conv(x, w()), image(2, 4)) == ["DEQUANTIZE", "CONV_2D"]
+    export(lambda x: rounded(conv(rounded(x, STEP), w()), 0.1), image(2, 4), atol=0.101)
+
+
+@pytest.mark.parametrize("rounding", ["half_even", "half_away"])
+def test_a_lone_quantizer_breaks_ties_as_its_source_does(export, rounding):
+    ties = np.arange(-20.5, 20, dtype=np.float32) * np.float32(0.3)
+    export(lambda x: ops.quantize(x, 0.3, np.int8(1), rounding=rounding), ties)
+
+
+@pytest.mark.parametrize(("left", "right"), list(itertools.product(["int8", "uint8"], repeat=2)))
+def test_integer_products_are_exact(export, left, right):
+    x, b, w = (
+        levels(2, 3, 5, 40, dtype=left),
+        levels(40, 6, dtype=right),
+        levels(2, 2, 40, 6, dtype=right),
+    )
+    zeros = np.array(7, left), levels(6, dtype=right)
+    assert "BATCH_MATMUL" in export(lambda x: ops.integer_matmul(x, b, *zeros), x, atol=0)
+    assert "CONV_2D" in export(
+        lambda x: ops.integer_conv(x, w, *zeros, padding="same_upper"), x, atol=0
+    )
