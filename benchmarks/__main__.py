@@ -9,6 +9,7 @@ for name in (
     "startup",
     "latency",
     "onnx_export",
+    "tflite_export",
     "node_by_node",
     "memory",
     "gradients",

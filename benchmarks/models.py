@@ -26,7 +26,15 @@ def sample_images(count: int, seed: int = 0) -> np.ndarray:
 
 def frozen_model(name: str) -> Path:
     """The path of the model. A missing one is built in another process, with TensorFlow."""
-    path = FOLDER / f"{name}.pb"
+    return _built(name, FOLDER / f"{name}.pb")
+
+
+def saved_model(name: str) -> Path:
+    """The same model, as Keras exports it."""
+    return _built(name, FOLDER / name)
+
+
+def _built(name: str, path: Path) -> Path:
     if not path.exists():
         command = [sys.executable, "-m", __spec__.name, name]
         subprocess.run(command, check=True, cwd=FOLDER.parent.parent)
@@ -47,8 +55,6 @@ def _build(name: str) -> None:
         model = keras.Sequential([keras.Input([32]), *stack])
     elif name == "LSTM":
         model = keras.Sequential([keras.Input([100, 64]), layers.LSTM(128)])
-        # tf2onnx cannot read the frozen form of its loop.
-        model.export(FOLDER / name, verbose=False)
     else:
         model = getattr(keras.applications, name)(weights=None, classifier_activation=None)
         # With their initial statistics, batch norms let the signal fade until the logits are flat.
@@ -56,6 +62,7 @@ def _build(name: str) -> None:
             if isinstance(layer, layers.BatchNormalization):
                 layer.momentum = 0.0
         model(sample_images(8, seed=1), training=True)
+    model.export(FOLDER / name, verbose=False)
     function = tf.function(lambda images: model(images, training=False))
     traced = function.get_concrete_function(tf.TensorSpec(model.input_shape, name="images"))
     graph = convert_variables_to_constants_v2(traced).graph.as_graph_def()

@@ -25,6 +25,7 @@ def source(name: str) -> Path:
 
 def tf2onnx_command(name: str, destination: Path) -> list[str | Path]:
     model = ["--graphdef", source(name), "--inputs", INPUT, "--outputs", OUTPUT]
+    # tf2onnx cannot read the frozen form of a loop.
     model = ["--saved-model", FOLDER / name] if name == "LSTM" else model
     return [sys.executable, "-m", "tf2onnx.convert", *model, "--opset=18", "--output", destination]
 
