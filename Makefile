@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
 
-.PHONY: demo test test-exhaustive test-models lint setup
+.PHONY: demo test test-exhaustive test-models test-quantizer lint setup
 
 demo: $(STAMP)
 	mkdir -p build
@@ -18,6 +18,15 @@ test-exhaustive: $(STAMP)
 
 test-models: $(STAMP)
 	$(BIN)/pytest -m download -rP tests/test_real_models.py
+
+test-quantizer: $(STAMP) build/quantizer/.installed
+	$(BIN)/pytest -m quantizer tests/exporter/test_calibration.py
+
+# ai-edge-quantizer pins an older LiteRT than ours, so it has an environment of its own.
+build/quantizer/.installed: tests/exporter/quantizer-requirements.txt | $(STAMP)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/quantizer
+	$(BIN)/uv pip install --quiet --python build/quantizer -r $<
+	touch $@
 
 lint: $(STAMP)
 	$(BIN)/ruff check .
