@@ -23,9 +23,10 @@ def ops(name: str | None, as_json: bool) -> None:
     from graphferry import ops as op_set
     from graphferry.formats.registry import FORMATS
     from graphferry.graph import OPS, Op
+    from graphferry.mappings import stablehlo_table
 
     found = (format.mappings() for format in FORMATS.values() if format.mappings)
-    tables = {table.framework.lower(): table for table in found}
+    tables = {table.framework.lower(): table for table in (*found, stablehlo_table())}
     functions = {op: key for key, op in vars(op_set).items() if isinstance(op, Op)}
     entries = {
         "graphferry": {

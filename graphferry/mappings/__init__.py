@@ -16,6 +16,7 @@ from graphferry.mappings.table import MappingTable
 
 tensorflow_op = MappingTable("TensorFlow")
 onnx_op = MappingTable("ONNX")
+stablehlo_op = MappingTable("StableHLO")
 tflite_op = MappingTable("TFLite")
 keras_layer = MappingTable("Keras")
 
@@ -52,6 +53,13 @@ def keras_table() -> MappingTable:
     """`keras_layer`, with every built-in mapping registered."""
     import_all("graphferry.mappings.keras")
     return keras_layer
+
+
+@cache
+def stablehlo_table() -> MappingTable:
+    """`stablehlo_op`, with every built-in mapping registered."""
+    import_all("graphferry.mappings.stablehlo")
+    return stablehlo_op
 
 
 def find_op(name: str) -> Op:

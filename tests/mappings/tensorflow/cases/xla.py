@@ -91,6 +91,18 @@ def branch(x):
     )
 
 
+def select_and_scatter(x, source):
+    select, add = of_scalars(tf.greater_equal), of_scalars(tf.add)
+    return xla.select_and_scatter(x, [1, 3, 2], [1, 2, 2], [(0, 0), (1, 1), (0, 0)], source, ZERO, select, add)
+
+
+def call_module(x):
+    import jax
+    from jax.experimental import jax2tf
+
+    return jax2tf.convert(lambda x: jax.nn.softmax(x @ x[0].T), with_gradient=False)(x)
+
+
 IMAGES, PADS = floats(2, 5, 6, 4), [(1, 0), (2, 1)]
 CASES = [
     dot(X, floats(6, 3), ([2], [0])),
@@ -172,6 +184,9 @@ CASES = [
         ),
         X,
     ),
+    case("XlaSelectAndScatter", select_and_scatter, X, floats(4, 3, 3)),
+    case("XlaReducePrecision", lambda x: xla.reduce_precision(x, 2, 4), X * 3),
+    case("XlaCallModule", call_module, X).using(static_only=True),
     case("XlaSort", xla.sort, X),
     case("XlaSort", xla.key_value_sort, X, ints(4, 5, 6)),
     sort(lambda a, b, c, d: a > b),

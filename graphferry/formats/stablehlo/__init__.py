@@ -1,0 +1,1 @@
+"""StableHLO modules, decoded by jaxlib into plain records."""
