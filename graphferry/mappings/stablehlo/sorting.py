@@ -73,7 +73,7 @@ def _keys(result: Value, arguments: Sequence[Value]) -> list[_Key] | None:
     return rest and [key, *rest]
 
 
-def _order(key: Value, axis: int, descending: bool) -> tuple[Value, Value]:
+def _order(key: Value, axis: int, descending: bool) -> tuple[Value, ...]:
     key = ops.cast(key, INT32) if key.dtype == BOOL else key
     return ops.top_k(key, sizes_of(key)[axis], axis, descending)
 

@@ -93,7 +93,9 @@ def branch(x):
 
 def select_and_scatter(x, source):
     select, add = of_scalars(tf.greater_equal), of_scalars(tf.add)
-    return xla.select_and_scatter(x, [1, 3, 2], [1, 2, 2], [(0, 0), (1, 1), (0, 0)], source, ZERO, select, add)
+    return xla.select_and_scatter(
+        x, [1, 3, 2], [1, 2, 2], [(0, 0), (1, 1), (0, 0)], source, ZERO, select, add
+    )
 
 
 def call_module(x):
