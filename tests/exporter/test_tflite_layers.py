@@ -16,7 +16,7 @@ RESOLVERS = (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGAT
 
 @pytest.fixture
 def export(tmp_path):
-    """Checks `function` of `x` in LiteRT against the core, and gives the operators of its file."""
+    """Checks the file of `function`, in LiteRT and read back, and gives its operators."""
 
     def export(function, x, *, open_sizes=False, atol=1e-4, **options):
         shape = [*[None] * (x.ndim - 1), x.shape[-1]] if open_sizes else x.shape
@@ -28,6 +28,7 @@ def export(tmp_path):
             (actual,) = interpreter.get_signature_runner()(x=x).values()
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             np.testing.assert_allclose(actual.astype(float), expected, rtol=1e-5, atol=atol)
+        np.testing.assert_allclose(gf.load(path)(x).astype(float), expected, rtol=1e-5, atol=atol)
         dtypes = {t["index"]: np.dtype(t["dtype"]).name for t in interpreter.get_tensor_details()}
         return [
             op["op_name"] + ":int8" * (dtypes[op["outputs"][0]] == "int8")
@@ -59,9 +60,9 @@ def geometries(rank):
 
 
 def forms(*others):
-    """Each rank with known and open sizes. Two spatial axes are the quick ones."""
+    """Each rank with known and open sizes. Images of open sizes are the quick ones."""
     return [
-        pytest.param(rank, *rest, marks=[] if rank == 2 else [pytest.mark.exhaustive])
+        pytest.param(rank, *rest, marks=[] if rank == 2 and rest[0] else [pytest.mark.exhaustive])
         for rank, *rest in itertools.product((1, 2, 3), (False, True), *others)
     ]
 

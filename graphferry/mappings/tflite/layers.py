@@ -9,8 +9,10 @@ from typing import Any
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Op, Value
+from graphferry.graph.dtypes import INT32
 from graphferry.mappings import tflite_op
 from graphferry.mappings.table import choice
+from graphferry.mappings.tflite.site import Site
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "NONE": lambda x: x,
@@ -94,6 +96,24 @@ def fully_connected(
         x = ops.reshape(x, [-1, ops.size_of(w, 1)])
     bias = None if bias is None else ops.flatten(bias)
     return finished(x @ ops.transpose(w, (1, 0)), bias, fused_activation_function)
+
+
+@tflite_op("BATCH_MATMUL", ignores=["asymmetric_quantize_inputs"])
+def batch_matmul(a: Value, b: Value, *, adj_x: bool, adj_y: bool, site: Site) -> Value:
+    """With a result of int32, it multiplies the levels less their zero points."""
+
+    def operand(x: Value, is_adjoint: bool) -> Value:
+        return ops.matrix_transpose(x) if is_adjoint else x
+
+    if site.dtype() != INT32:
+        return operand(a, adj_x) @ operand(b, adj_y)
+    (a, a_zero), (b, b_zero) = map(_levels_and_zero, (a, b))
+    return ops.integer_matmul(operand(a, adj_x), operand(b, adj_y), a_zero, b_zero)
+
+
+def _levels_and_zero(x: Value) -> tuple[Value, Value]:
+    maker = x.made_by(ops.dequantize)
+    return (maker.inputs[0], maker.inputs[2]) if maker else (x, ops.zero(x.dtype))
 
 
 def _geometry(options: dict[str, Any], axes: str = "hw") -> dict[str, Any]:
