@@ -31,9 +31,17 @@ from graphferry.graph.types import OptionalType, SequenceType, Type, compatible,
 _fits = lru_cache(maxsize=1024)(compatible)
 """Comparing shapes takes as long as a small layer does to run."""
 
+UNNAMED = "unnamed_"
+"""What comes before the index of a tensor that its file gives no name."""
+
 
 def spelling(name: str, known: Collection[str]) -> str | None:
-    """The one of `known` that `name` means, where a bare node name stands for its output 0."""
+    """The one of `known` that `name` means, where a bare node name stands for its output 0.
+
+    A file may be stripped of its names. The empty name then means the only one that was made up.
+    """
+    if not name and len(unnamed := [s for s in known if s.startswith(UNNAMED)]) == 1:
+        return name if name in known else unnamed[0]
     return next((s for s in (name, f"{name}:0", name.removesuffix(":0")) if s in known), None)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from graphferry.errors import ChoiceNeeded, GraphFerryError, refusing_damage, suggestions
 from graphferry.graph import Builder, Program, Type, Value
+from graphferry.graph.feeds import spelling
 from graphferry.importer.dataflow import DataflowSource
 from graphferry.importer.driver import Ends
 from graphferry.importer.listing import Listing
@@ -83,6 +84,7 @@ class SubgraphSource(DataflowSource[Operator]):
 
     def tensor(self, name: str, *, is_output: bool) -> str:
         body = self.body
+        name = name or spelling(name, body.results if is_output else body.inputs) or name
         if name in body.results and (is_output or name not in body.tensors):
             return body.results[name]
         own = name if name in body.tensors else body.aliases.get(name, name)

@@ -17,6 +17,7 @@ from graphferry.formats.memory_maps import memory_map
 from graphferry.formats.tflite.flatbuffer import decode
 from graphferry.formats.tflite.schema import OPTIONS, TABLES, Record, defaults, operator_name
 from graphferry.graph.dtypes import Array
+from graphferry.graph.feeds import UNNAMED
 from graphferry.importer.dataflow import Dataflow, DataflowNode
 from graphferry.importer.naming import by_name
 from graphferry.importer.tflite.tensors import Tensor, numbers
@@ -182,7 +183,7 @@ def _unique_names(tensors: Sequence[Record], keys: Sequence[dict[str, int]]) -> 
             taken.add(key)
     for index, tensor in enumerate(tensors):
         if index not in names:
-            name = tensor["name"] or f"tensor_{index}"
+            name = tensor["name"] or f"{UNNAMED}{index}"
             while name in taken:
                 name = f"{name}_{index}"
             names[index] = name
