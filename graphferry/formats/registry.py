@@ -47,6 +47,8 @@ class Reference:
     """Whether it can take and give arrays of a dtype."""
     needs_utf8: bool = False
     """Whether it takes strings only as text."""
+    has_integer_kernels: bool = False
+    """Whether it computes quantised layers in fixed point, so that a result can be a level off."""
     module: str | None = None
     """The module that it imports as, if that is not the extra's name."""
 
@@ -233,6 +235,7 @@ register(
                 "LiteRT",
                 "graphferry.importer.tflite.worker:start",
                 "litert",
+                has_integer_kernels=True,
                 module="ai_edge_litert",
             )
         ],

@@ -131,8 +131,9 @@ def _check_loops_end(program: Program, feeds: Mapping[str, Any]) -> None:
 def _noise_of(model: Imported, float16: bool = False) -> RoundingNoise:
     """That of a graph which takes the model's steps on the same inputs, and gives all the outputs."""
     program = model.program
+    integer_kernels = any(reference.has_integer_kernels for reference in model.references)
     if model.steps == 1:
-        return RoundingNoise(program.graph, float16)
+        return RoundingNoise(program.graph, float16, integer_kernels)
     with Builder() as builder:
         args = [builder.input(x.type) for x in program.graph.inputs]
         outputs = []
@@ -140,4 +141,4 @@ def _noise_of(model: Imported, float16: bool = False) -> RoundingNoise:
             results = inline(program.graph, args)
             outputs += results[: len(program.outputs)]
             args[len(program.inputs) :] = results[len(program.outputs) :]
-        return RoundingNoise(builder.finish(outputs), float16)
+        return RoundingNoise(builder.finish(outputs), float16, integer_kernels)

@@ -223,7 +223,7 @@ def test_contents_decide_the_format(tmp_path, content):
         (graph(*CHAIN).SerializeToString()[:-3], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
         (b"\n<!DOCTYPE html>", "web page"),
-        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (b"\x1c\0\0\0TFL3", "TFLite file is truncated"),
         (b"\x89HDF\r\n\x1a\n", "HDF5 data is truncated or damaged"),
         (b"PK\x03\x04".ljust(30) + b"metadata.json", "Keras archive is truncated"),
         (b"PK\x03\x04 archive/data.pkl", "PyTorch"),

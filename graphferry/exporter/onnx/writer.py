@@ -56,6 +56,7 @@ from graphferry.graph import (
 )
 from graphferry.graph.dtypes import Array
 from graphferry.passes.float16 import with_float16_weights
+from graphferry.passes.levels import rearrange_levels
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
 from graphferry.runtime.precision import widen_float_chains
@@ -74,6 +75,8 @@ def write_onnx(
         raise GraphFerryError(
             f"cannot write opset {opset}; choose from {OPSETS[0]} to {OPSETS[-1]}"
         )
+    if "" in program.outputs:
+        raise GraphFerryError("an output of an ONNX model needs a name; give it one with rename=")
     version = opset or max(DEFAULT_OPSET, opset_for_quantization(program.graph))
     refusals: list[GraphFerryError] = []
     while True:
@@ -132,7 +135,7 @@ def _translated(program: Program, version: int) -> Graph:
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     translation = OlderTranslation(program, version, strictly_rounded(graph))
     laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
-    laid_out = fusion.fuse_channels_first(rewrite(laid_out, folds_weights=True))
+    laid_out = fusion.fuse_channels_first(rewrite(rearrange_levels(laid_out), folds_weights=True))
     native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
     translation.check_opset(native)
     return native

@@ -18,7 +18,7 @@ class LocalComparer:
         graph = trace.program.graph
         self.shared = dict(zip(graph.inputs, trace.arguments(feeds), strict=True))
         """The values of the graph from which both sides have gone on. The caller adds to them."""
-        self._tolerance = tolerance
+        self._tolerance, self._integer_kernels = tolerance, trace.has_integer_kernels
         self._order = {node: position for position, node in enumerate(graph.nodes)}
 
     def compare(
@@ -28,7 +28,7 @@ class LocalComparer:
         criteria = Criteria(coarsest(nodes), is_random, self._tolerance, is_local=True)
         samples: Sequence[Samples] = ()
         if nodes:
-            noise = RoundingNoise(Graph(inputs, nodes, (value,)))
+            noise = RoundingNoise(Graph(inputs, nodes, (value,)), False, self._integer_kernels)
             samples = noise.samples([self.shared[x] for x in inputs])
         found = compare(name, actual, expected, criteria, *samples)
         # Within one node there is no closer look to be had.

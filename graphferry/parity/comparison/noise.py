@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.graph.rewrite import remake
 from graphferry.graph.traits import ABSOLUTE, EXACT, ITERATIVE, SUMMED
+from graphferry.parity.comparison.integer_kernels import with_integer_errors
 from graphferry.passes.float16 import fits_float16
 from graphferry.passes.lowering import lower
 from graphferry.passes.rounding import is_trained_layer
@@ -79,10 +80,13 @@ Factors = Callable[[Array], Array]
 
 
 class RoundingNoise:
-    """What rounding does to the outputs of one graph. `float16` includes that of its weights."""
+    """What rounding does to the outputs of one graph.
 
-    def __init__(self, graph: Graph, float16: bool = False) -> None:
-        self.float16 = float16
+    `float16` includes that of its weights, and `integer_kernels` that of fixed-point arithmetic.
+    """
+
+    def __init__(self, graph: Graph, float16: bool = False, integer_kernels: bool = False) -> None:
+        self.float16, self._integer_kernels = float16, integer_kernels
         self._graph = Graph(graph.inputs, graph.nodes, graph.outputs)
         self._perturber = _Perturber()
 
@@ -128,7 +132,9 @@ class RoundingNoise:
 
     @cached_property
     def _lowered(self) -> Graph:
-        return lower(self._graph)
+        if not self._integer_kernels:
+            return lower(self._graph)
+        return lower(with_integer_errors(self._graph, partial(_perturb_by, by=self._perturber)))
 
     @cached_property
     def _runner(self) -> Runner:
@@ -229,6 +235,16 @@ def _perturb(
 
     spares_exact &= by.spares_exact and not is_absolute
     return _with_errors(x, errors, spares_exact, 0.25 * is_absolute)
+
+
+@_internal("perturb_by")
+def _perturb_by(x: Array, amount: Array, /, by: _Perturber) -> Array:
+    """`x` with random errors of at most `amount`. Equal numbers may all get the same one."""
+    if by.random is None or not x.size:
+        return x
+    flat, factors = x.reshape(-1), by.factors(x.dtype)
+    errors = np.concatenate([factors(flat[i : i + _BLOCK]) for i in range(0, x.size, _BLOCK)])
+    return np.asarray(x + errors.reshape(x.shape) * amount, x.dtype)
 
 
 @_internal("perturb_terms")

@@ -25,6 +25,8 @@ class Trace:
     """In graph order. Each reads only others of these, and inputs."""
     calls: Sequence[str] = ()
     """The calls that a framework must have inlined to reach them."""
+    has_integer_kernels: bool = False
+    """Whether its framework has."""
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         return first_arguments(self.program, feeds)
@@ -32,7 +34,7 @@ class Trace:
     @classmethod
     def of(cls, source: SourceModel, request: Request) -> Trace:
         """Translate `source` again, this time keeping what is folded away on the way."""
-        listing, passes = Listing(), source.format.references[0].passes
+        listing, reference = Listing(), source.format.references[0]
         program = source.translate(request, listing)
         graph = program.graph
         live = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
@@ -44,12 +46,12 @@ class Trace:
             )
             value = tensor.value
             is_computed = value in live or value.is_constant
-            can_fetch = isinstance(value.type, TensorType) and passes(value.dtype)
+            can_fetch = isinstance(value.type, TensorType) and reference.passes(value.dtype)
             if name in listing.used and is_computed and can_fetch:
                 tensors[name] = tensor._replace(reads=reads)
             else:
                 behind[name] = reads
-        return cls(program, tensors, listing.calls)
+        return cls(program, tensors, listing.calls, reference.has_integer_kernels)
 
     @classmethod
     def of_program(cls, program: Program) -> Trace:
