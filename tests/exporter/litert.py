@@ -1,0 +1,42 @@
+"""Running a TFLite export in LiteRT, with its default settings, beside the core."""
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from graphferry.graph.dtypes import as_array
+from tests.arrays import assert_close
+
+
+def runner(path):
+    """A function from feeds to outputs. Unlike LiteRT's own runner, it can give an empty array."""
+    interpreter = Interpreter(str(path))
+    signature = interpreter.get_signature_runner("serving_default")
+    inputs, outputs = signature.get_input_details(), signature.get_output_details()
+
+    def run(feeds):
+        for name, x in inputs.items():
+            interpreter.resize_tensor_input(x["index"], np.int32(feeds[name].shape))
+        interpreter.allocate_tensors()
+        for name, x in inputs.items():
+            if feeds[name].size:
+                interpreter.set_tensor(x["index"], feeds[name])
+        interpreter.invoke()
+        details = {y["index"]: y for y in interpreter.get_output_details()}
+        return {name: fetched(details[y["index"]]) for name, y in outputs.items()}
+
+    def fetched(y):
+        is_empty = 0 in y["shape"]
+        array = np.zeros(y["shape"], y["dtype"]) if is_empty else interpreter.get_tensor(y["index"])
+        return as_array(array)
+
+    return run
+
+
+def check(trial, folder, tolerance=None):
+    trial.model.save(path := folder / "model.tflite")
+    results = runner(path)(trial.feeds)
+    for name, want in zip(trial.model.outputs, trial.expected(), strict=True):
+        if trial.is_random:
+            assert (results[name].dtype, results[name].ndim) == (want.dtype, want.ndim)
+        else:
+            assert_close(results[name], want, tolerance)
