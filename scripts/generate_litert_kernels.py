@@ -2,7 +2,7 @@
 
 LiteRT publishes no such table, so each operator is run on each dtype, with and without XNNPACK.
 It counts only if it gives NumPy's result on values from the whole range of the dtype. Narrow floats
-are tried for CAST alone: their other kernels are recent, and round at every step.
+are tried for casts alone: their other kernels are recent, and round at every step.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _DTYPES = [
     "complex64",
     "string",
 ]
-_HIGHEST_RANK = 8
+_HIGHEST_RANK = 12
 _RESOLVERS = (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
 Call = tuple[Sequence[Any], dict[str, Any], Array]
 """Inputs, options and the right result. An input that is a list is an int32 constant."""
@@ -64,7 +64,7 @@ def _unary(function: Callable[..., Any]) -> Callable[[Array], Call]:
 
 def _binary(function: Callable[..., Any]) -> Callable[[Array], Call]:
     def call(x: Array) -> Call:
-        other = np.flip(x)[(slice(None), *[slice(1), slice(None)] * 4)[: x.ndim]]
+        other = np.flip(x)[(slice(None), *[slice(1), slice(None)] * x.ndim)[: x.ndim]]
         return [x, other], {}, function(x, other)
 
     return call
@@ -110,7 +110,7 @@ _CALLS: dict[str, Callable[[Array], Call]] = {
     "FLOOR_MOD": _binary(np.mod),
     "MAXIMUM": _binary(np.maximum),
     "MINIMUM": _binary(np.minimum),
-    "POW": lambda x: _binary(np.power)(np.abs(x)),
+    "POW": lambda x: _binary(np.power)(np.abs(x).astype(x.dtype)),
     "SQUARED_DIFFERENCE": _binary(lambda a, b: np.square(a - b)),
     "ATAN2": lambda x: ([x, np.flip(x)], {}, np.arctan2(x, np.flip(x))),
     "EQUAL": _binary(np.equal),
@@ -165,6 +165,7 @@ _CALLS: dict[str, Callable[[Array], Call]] = {
     "GATHER": lambda x: ([x, [2, 0]], {}, x[[2, 0]]),
     "GATHER_ND": lambda x: ([x, [[2], [0]]], {}, x[[2, 0]]),
     "DYNAMIC_UPDATE_SLICE": lambda x: ([x, x[2:], [0] * x.ndim], {}, x[[2, 1, 2]]),
+    "SCATTER_ND": lambda x: ([[[2], [1], [0]], x, list(x.shape)], {}, x[::-1]),
     "WHERE": _unary(np.argwhere),
     "TOPK_V2": lambda x: ([x, np.array(1, np.int32)], {}, x.max(-1, keepdims=True)),
     "UNIQUE": lambda x: ([x.ravel()[[0, 1, 0]]], {"idx_out_type": "INT32"}, x.ravel()[:2]),
@@ -223,7 +224,7 @@ def _works(op_type: str, dtype: str, rank: int) -> bool:
 def kernel_table() -> dict[str, Any]:
     dtypes, most_axes = {}, {}
     for op_type in sorted(_CALLS):
-        tried = [*_DTYPES, *["float16", "bfloat16"] * (op_type == "CAST")]
+        tried = [*_DTYPES, *["float16", "bfloat16"] * (op_type in ("CAST", "BITCAST"))]
         found = [dtype for dtype in tried if _works(op_type, dtype, 1)]
         dtypes[op_type] = " ".join(found)
         usual = next((dtype for dtype in ("float32", "int32") if dtype in found), found[0])

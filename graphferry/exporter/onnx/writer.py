@@ -13,8 +13,8 @@ from onnx import helper
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.checks import dropped_check_notes, without_checks
+from graphferry.exporter.complex_numbers import split_complex
 from graphferry.exporter.onnx import fusion
-from graphferry.exporter.onnx.complex_numbers import split_complex
 from graphferry.exporter.onnx.interface import (
     check_ends,
     fill_model,
@@ -54,13 +54,15 @@ from graphferry.graph import (
     inline,
     rewrite,
 )
-from graphferry.graph.dtypes import Array
+from graphferry.graph.dtypes import FLOAT64, Array
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.levels import rearrange_levels
 from graphferry.passes.lowering import fold_empty_results, simplify
 from graphferry.passes.transposes import sink_transposes
 from graphferry.runtime.precision import widen_float_chains
 
+_FFT_DTYPE = FLOAT64
+"""In float32, onnxruntime loses several digits unless the length is a power of two."""
 _CHANNELS_FIRST = (
     *(ops.conv, fusion.conv_with_bias, ops.conv_transpose, ops.max_pool, ops.avg_pool),
     *(ops.depth_to_space, ops.space_to_depth, ops.integer_conv),
@@ -134,7 +136,8 @@ def _translated(program: Program, version: int) -> Graph:
     graph = simplify_lists(fold_empty_results(graph))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     translation = OlderTranslation(program, version, strictly_rounded(graph))
-    laid_out = sink_transposes(translation.apply(split_complex(graph), only=_CHANNELS_FIRST))
+    graph = split_complex(graph, _FFT_DTYPE)
+    laid_out = sink_transposes(translation.apply(graph, only=_CHANNELS_FIRST))
     laid_out = fusion.fuse_channels_first(rewrite(rearrange_levels(laid_out), folds_weights=True))
     native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
     translation.check_opset(native)

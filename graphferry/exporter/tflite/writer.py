@@ -7,6 +7,7 @@ from pathlib import Path
 
 from graphferry.errors import GraphFerryError, printable
 from graphferry.exporter.checks import dropped_check_notes, without_checks
+from graphferry.exporter.complex_numbers import split_complex
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation, end_refusal
 from graphferry.exporter.tflite.container import write_model
@@ -22,6 +23,7 @@ from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
 from graphferry.exporter.tflite.target import to_tflite
 from graphferry.exporter.unused_inputs import dropped_input_notes, with_unused_inputs
 from graphferry.graph import Builder, Graph, Program, TensorType, Type, constant
+from graphferry.graph.dtypes import FLOAT32
 from graphferry.graph.rewrite import replay
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
@@ -47,7 +49,8 @@ def write_tflite(program: Program, path: Path, float16: bool = False) -> Written
 def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
     graph = simplify(without_checks(program.graph), to_tflite.load().rules, decompresses=False)
-    graph = fuse(with_exact_quantizers(fold_empty_results(lists_as_tensors(graph))))
+    graph = split_complex(fold_empty_results(lists_as_tensors(graph)), FLOAT32, takes_apart=True)
+    graph = fuse(with_exact_quantizers(graph))
     translation = Translation(to_tflite, program)
     graph = translation.apply(translation.apply(widen_float_chains(graph), only=LAYERS))
     translation.check()

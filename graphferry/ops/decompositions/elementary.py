@@ -16,11 +16,14 @@ _HUGE = 1e18
 
 
 def for_reals(op: Op, least: DType = FLOAT32) -> Callable[[F], F]:
-    """Make the decorated function `op`'s decomposition for floats, computed in `least` or wider."""
+    """Make the decorated function `op`'s decomposition for floats, computed in `least` or wider.
+
+    A back end that has no float64 passes the decomposition another `least`.
+    """
 
     def define(function: F) -> F:
         @op.define_decomposition
-        def decomposition(*inputs: Value) -> Value:
+        def decomposition(*inputs: Value, least: DType = least) -> Value:
             require(inputs[0], "f")
             own = inputs[0].dtype
             wide = least if own.itemsize < least.itemsize else own

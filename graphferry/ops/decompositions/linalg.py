@@ -8,7 +8,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, INT64
+from graphferry.graph.dtypes import FLOAT64, INT64, DType
 from graphferry.ops.rules import require
 
 
@@ -118,13 +118,13 @@ def cholesky(x: Value) -> Value:
 
 
 @ops.qr.define_decomposition
-def qr(x: Value, full: bool) -> tuple[Value, Value]:
+def qr(x: Value, full: bool, least: DType = FLOAT64) -> tuple[Value, Value]:
     """Householder reflections with LAPACK's signs, applied to `x` and an identity beside it."""
     require(x, "f")
     rows, columns = ops.size_of(x, -2), ops.size_of(x, -1)
     count, at = ops.minimum(rows, columns), ops.arange(0, rows, 1)[:, None]
-    identity = _with_batch_of(ops.cast(ops.equal(at, at[:, 0]), FLOAT64), x)
-    start = ops.concat(ops.cast(x, FLOAT64), identity, axis=-1)
+    identity = _with_batch_of(ops.cast(ops.equal(at, at[:, 0]), least), x)
+    start = ops.concat(ops.cast(x, least), identity, axis=-1)
 
     def step(k: Value, work: Value) -> list[Value]:
         column = _column(work, k)
@@ -143,12 +143,13 @@ def qr(x: Value, full: bool) -> tuple[Value, Value]:
 
 
 @ops.singular_values.define_decomposition
-def singular_values(x: Value) -> Value:
+def singular_values(x: Value, least: DType = FLOAT64) -> Value:
     """Jacobi's one-sided method: turn pairs of columns, round robin, until all are orthogonal."""
     require(x, "f")
     is_finite = ops.reduce_all(ops.is_finite(x), (-2, -1), keepdims=True)
-    work = ops.cast(ops.select(is_finite, x, 0), FLOAT64)
-    scale = ops.maximum(ops.reduce_max(abs(work), (-2, -1), keepdims=True), 1e-300)
+    work = ops.cast(ops.select(is_finite, x, 0), least)
+    tiny, askew, faint = (1e-300, 1e-13, 1e-60) if least == FLOAT64 else (1e-36, 2e-6, 1e-14)
+    scale = ops.maximum(ops.reduce_max(abs(work), (-2, -1), keepdims=True), tiny)
     half = ops.maximum((ops.size_of(x, -1) + 1) / 2, 2)
     work = ops.with_length(work / scale, 2 * half)
     seats = ops.arange(0, 2 * half, 1)
@@ -160,9 +161,9 @@ def singular_values(x: Value) -> Value:
     def step(columns: Value, calm_rounds: Value) -> list[Value]:
         a, b = columns[..., :half], columns[..., half:]
         aa, bb, ab = dot(a, a), dot(b, b), dot(a, b)
-        is_turned = abs(ab) > ops.maximum(1e-13 * ops.sqrt(aa * bb), 1e-60)
+        is_turned = abs(ab) > ops.maximum(askew * ops.sqrt(aa * bb), faint)
         ratio = (bb - aa) / (2 * ab)
-        tangent = ops.select(ratio < 0, -1, ops.constant(1, FLOAT64)) / (
+        tangent = ops.select(ratio < 0, -1, ops.constant(1, least)) / (
             abs(ratio) + ops.sqrt(1 + ratio * ratio)
         )
         tangent = ops.select(is_turned, tangent, 0)

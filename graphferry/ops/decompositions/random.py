@@ -6,21 +6,21 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, INT64
+from graphferry.graph.dtypes import FLOAT64, INT64, DType
 from graphferry.ops.random import Seed, derived_seed
 
 
 @ops.random_gamma.define_decomposition
-def random_gamma(alpha: Value, seed: Seed) -> Value:
+def random_gamma(alpha: Value, seed: Seed, least: DType = FLOAT64) -> Value:
     """Marsaglia and Tsang's rejection method, for one more than `alpha`, and then scaled down."""
-    a, shape = ops.cast(alpha, FLOAT64), ops.shape_of(alpha)
+    a, shape = ops.cast(alpha, least), ops.shape_of(alpha)
     d = ops.select((a >= 0) & (a < np.inf), a, 0) + 2 / 3
 
     def log_uniform(number: int) -> Value:
-        return ops.log(1 - ops.random_uniform(shape, FLOAT64, derived_seed(seed, number)))
+        return ops.log(1 - ops.random_uniform(shape, least, derived_seed(seed, number)))
 
     def step(draws: Value) -> list[Value]:
-        z = ops.random_normal(shape, FLOAT64, derived_seed(seed, 0))
+        z = ops.random_normal(shape, least, derived_seed(seed, 0))
         v = (1 + z / ops.sqrt(9 * d)) ** 3
         is_taken = (v > 0) & (log_uniform(1) < z * z / 2 + d * (1 - v + ops.log(v)))
         return [ops.select((draws < 0) & is_taken, d * v, draws)]
@@ -31,9 +31,9 @@ def random_gamma(alpha: Value, seed: Seed) -> Value:
 
 
 @ops.random_poisson.define_decomposition
-def random_poisson(rate: Value, seed: Seed) -> Value:
+def random_poisson(rate: Value, seed: Seed, least: DType = FLOAT64) -> Value:
     """Counts the arrivals within `rate` units of time, leaping over most of them at each step."""
-    wide = ops.cast(rate, FLOAT64)
+    wide = ops.cast(rate, least)
     is_countable = wide < 1e18
 
     def step(count: Value, left: Value) -> list[Value]:

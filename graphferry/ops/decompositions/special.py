@@ -10,15 +10,16 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT64, Array
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array
 from graphferry.ops.decompositions.elementary import for_reals
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
 """B2, B4... for the asymptotic series, which are used from `_SHIFT` up."""
 _SHIFT = 10
-_CONVERGED = 1e-15
-_NEARLY_NORMAL = 1e7
-"""From this shape on, the cube root of a gamma variable is normal to about 1e-9."""
+_CONVERGED = {FLOAT32: 5e-7, FLOAT64: 1e-15}
+_NEARLY_NORMAL = {FLOAT32: 300, FLOAT64: 1e7}
+"""From this shape on, the cube root of a gamma variable is normal to about 3e-5, or 1e-9."""
+_TINY = {FLOAT32: 1e-30, FLOAT64: 1e-300}
 
 
 def _polynomial(coefficients: Sequence[float], x: Value) -> Value:
@@ -82,7 +83,7 @@ def bessel_i0e(x: Value) -> Value:
 def bessel_i1e(x: Value) -> Value:
     from scipy.special import i1e
 
-    size = ops.minimum(abs(x), np.finfo(FLOAT64).max)
+    size = ops.minimum(abs(x), np.finfo(x.dtype).max)
     scaled = _fitted(lambda z: i1e(z) * (1 + z) ** 1.5 / z, size, 32, 4.0)
     return ops.sign(x) * scaled * (size / (1 + size)) / ops.sqrt(1 + abs(x))
 
@@ -152,28 +153,30 @@ def _continued_fraction(first: Value, terms: Callable[[Value], tuple[Value, Valu
     """`first + a1 / (b1 + a2 / (b2 + ...))` by Lentz's method, where `terms(n)` is `an, bn`."""
 
     def nonzero(x: Value) -> Value:
-        return ops.select(ops.equal(x, 0), 1e-300, x)
+        return ops.select(ops.equal(x, 0), _TINY[x.dtype], x)
 
     def step(value: Value, c: Value, d: Value, is_open: Value, n: Value) -> list[Value]:
         a, b = terms(n)
         c, d = nonzero(b + a / c), nonzero(b + a / d)
         value = ops.select(is_open, value * (c / d), value)
-        return [value, c, d, is_open & (abs(c / d - 1) > _CONVERGED), n + 1]
+        return [value, c, d, is_open & (abs(c / d - 1) > _CONVERGED[c.dtype]), n + 1]
 
     start = [first, first, ops.full_like(first, math.inf), ops.full_like(first, True, bool)]
     return ops.while_loop(
-        lambda *state: ops.reduce_any(state[3]), step, [*start, ops.constant(1, FLOAT64)]
+        lambda *state: ops.reduce_any(state[3]), step, [*start, ops.constant(1, first.dtype)]
     )[0]
 
 
 def _gamma_tails(shape: Value, point: Value) -> tuple[Value, Value]:
     """The mass of a gamma distribution below `point`, and above it."""
-    is_ordinary = (shape > 0) & (shape < _NEARLY_NORMAL) & (point >= 0) & (point < math.inf)
+    is_ordinary = (
+        (shape > 0) & (shape < _NEARLY_NORMAL[shape.dtype]) & (point >= 0) & (point < math.inf)
+    )
     a, x = ops.select(is_ordinary, shape, 1), ops.select(is_ordinary, point, 1)
     is_low = x < a + 1
     low, high = ops.select(is_low, x, 0), ops.select(is_low, 2 * a + 100, x)
     series, _, _ = ops.while_loop(
-        lambda total, term, divisor: ops.reduce_any(term > _CONVERGED * total),
+        lambda total, term, divisor: ops.reduce_any(term > _CONVERGED[x.dtype] * total),
         lambda total, term, divisor: [total + (term := term * low / divisor), term, divisor + 1],
         [1 / a, 1 / a, a + 1],
     )

@@ -7,17 +7,15 @@ from collections.abc import Callable
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible, Site
-from graphferry.exporter.tflite.target import elementwise, node, to_tflite
+from graphferry.exporter.targets import Site
+from graphferry.exporter.tflite.target import elementwise, node, require_kernel, to_tflite
 from graphferry.graph import Value
-from graphferry.graph.dtypes import INT32, INT64, DType, bit_width, dtype_name
+from graphferry.graph.dtypes import INT32, INT64, DType, bit_width
 
 
 @to_tflite(ops.bitcast)
 def bitcast(x: Value, dtype: DType, *, site: Site) -> Value:
-    for each in (x.dtype, dtype):
-        if each.isbuiltin == 2 and dtype_name(each) != "bfloat16":
-            raise Inexpressible(f"LiteRT cannot reach the bits of {dtype_name(each)}")
+    require_kernel("BITCAST", dtype)
     return node("BITCAST", x, result=site.result)
 
 

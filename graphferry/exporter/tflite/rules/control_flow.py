@@ -18,9 +18,17 @@ def scan(
     xs, captures = inputs[carried : carried + sliced], inputs[carried + sliced :]
 
     def blank(row: Value) -> Value:
-        """An open size is 1 until the first step shows it, and stays 0 if there is none."""
-        sizes = [ops.minimum(count, 1) if size is None else size for size in row.dims]
-        return ops.broadcast_to(ops.zero(row.dtype), [count, *sizes])
+        """An open size is 1 until a step shows it. LiteRT checks even a body that never runs."""
+        sizes = [1 if size is None else size for size in row.dims]
+        return ops.broadcast_to(ops.zero(row.dtype), [ops.maximum(count, 1), *sizes])
+
+    def trimmed(stack: Value, row: Value) -> Value:
+        """Without steps, there are no rows and each open size is 0."""
+        if count.is_constant and count.known > 0:
+            return stack
+        axes = [0, *(axis for axis, size in enumerate(row.dims, 1) if size is None)]
+        stops = ops.broadcast_to(ops.select(count > 0, ops.END, 0), [len(axes)])
+        return ops.strided_slice(stack, [0] * len(axes), stops, [1] * len(axes), axes)
 
     def written(stack: Value, index: Value, row: Value) -> Value:
         if None in row.dims:
@@ -34,7 +42,9 @@ def scan(
         pairs = zip(state[carried:], results[carried:], strict=True)
         return [*results[:carried], *(written(stack, index, row) for stack, row in pairs)]
 
-    return list(ops.repeat(count, step, [*inputs[:carried], *map(blank, body.outputs[carried:])]))
+    stacked = body.outputs[carried:]
+    final = ops.repeat(count, step, [*inputs[:carried], *map(blank, stacked)])
+    return [*final[:carried], *map(trimmed, final[carried:], stacked)]
 
 
 @to_tflite(ops.check)

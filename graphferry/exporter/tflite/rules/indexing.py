@@ -115,7 +115,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str, wrap: b
 
 def _scattered(table: Value, rows: Value, updates: Value, reduction: str) -> Value:
     count = ops.size_of(table, 0)
-    if reduction == "update" and rows.shape == (1,):
+    if reduction == "update" and rows.shape == (1,) and table.dims[0]:
         return with_rows(table, rows[0], updates)
     # For each row of the table, the number of its last update. It is negative if there is none.
     last = _by_segment(
@@ -124,6 +124,9 @@ def _scattered(table: Value, rows: Value, updates: Value, reduction: str) -> Val
     if reduction == "update":
         sources = ops.select(last < 0, ops.arange(0, count, 1), count + ops.cast(last, INT64))
         return ops.gather(ops.concat(table, updates), sources, wrap=False)
+    if reduction == "add" and table.dtype == INT64:
+        sizes = int32(ops.shape_of(table))
+        return table + node("SCATTER_ND", rows[:, None], updates, sizes, result=table)
     combine, op_type = _COMBINERS[reduction]
     if has_kernel(op_type, table.dtype):
         combined = combine(table, _by_segment(op_type, updates, rows, count))
@@ -134,8 +137,10 @@ def _scattered(table: Value, rows: Value, updates: Value, reduction: str) -> Val
         )
 
     def step(number: Value, table: Value) -> list[Value]:
-        row, update = (ops.gather(x, number, wrap=False) for x in (rows, updates))
-        return [with_rows(table, row, combine(ops.gather(table, row, wrap=False), update)[None])]
+        row, update = (ops.gather(x, number[None], wrap=False) for x in (rows, updates))
+        return [
+            _scattered(table, row, combine(ops.gather(table, row, wrap=False), update), "update")
+        ]
 
     return ops.repeat(ops.size_of(rows), step, [table])[0]
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from graphferry import ops
-from graphferry.exporter.targets import Inexpressible, Site
+from graphferry.exporter.targets import Inexpressible, Site, only_if
 from graphferry.exporter.tflite.target import int32_vector, node, to_tflite
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import FLOAT32, FLOAT64, DType, is_narrow_float
-from graphferry.ops.random import Seed, condensed_seed
+from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64, DType, is_narrow_float
+from graphferry.ops.random import Seed, condensed_seed, derived_seed
 
 
 def _drawn(op_type: str, shape: Value, dtype: DType, seed: Seed, *, site: Site) -> Value:
@@ -26,3 +26,14 @@ def _drawn(op_type: str, shape: Value, dtype: DType, seed: Seed, *, site: Site) 
 to_tflite.rows(
     _drawn, {ops.random_uniform: "RANDOM_UNIFORM", ops.random_normal: "RANDOM_STANDARD_NORMAL"}
 )
+
+
+@to_tflite(ops.random_integers)
+def random_integers(shape: Value, low: Value, high: Value, seed: Seed) -> Value:
+    """From 63 random bits, of which a float32 draw gives 21."""
+    only_if(low.dtype != "uint64")
+    draws = (ops.random_uniform(shape, FLOAT32, derived_seed(seed, n)) for n in range(3))
+    first, second, third = (ops.cast(x * 2**21, INT64) for x in draws)
+    start, stop = ops.cast(low, INT64), ops.cast(high, INT64)
+    bits = (first * 2**21 + second) * 2**21 + third
+    return ops.cast(start + bits % (stop - start), low.dtype)

@@ -1,4 +1,4 @@
-"""ONNX has no complex arithmetic, so a complex tensor is computed as its two real parts.
+"""For targets without complex arithmetic: a complex tensor is computed as its two real parts.
 
 Each complex result is rebuilt as a `complex` node, which its readers look through. Those nodes
 fall away as dead, unless an op that is not handled here reads one.
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from graphferry import ops
-from graphferry.exporter.onnx.target import node as onnx_node
-from graphferry.exporter.onnx.target import to_onnx
 from graphferry.exporter.targets import Inexpressible
 from graphferry.graph import (
     Graph,
@@ -35,30 +36,35 @@ class Parts(NamedTuple):
     imag: Value
 
 
-def split_complex(graph: Graph) -> Graph:
+def split_complex(graph: Graph, fft_dtype: DType, takes_apart: bool = False) -> Graph:
+    """Transforms are in `fft_dtype` or wider. Only a target that `takes_apart` can read its inputs."""
     if not any(_is_complex(x) for node in graph.walk() for x in (*node.inputs, *node.outputs)):
         return graph
-    return rewrite(graph, _rule, folds_weights=True)
+    return rewrite(graph, partial(_rule, fft_dtype, takes_apart), folds_weights=True)
 
 
 def _is_complex(x: Value) -> bool:
     return isinstance(x.type, TensorType) and is_complex(x.dtype)
 
 
-def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
+def _rule(
+    fft_dtype: DType, takes_apart: bool, node: Node, inputs: list[Value]
+) -> Value | Sequence[Value] | None:
     if not any(map(_is_complex, (*inputs, *node.outputs))):
         return None
-    args = [_parts(x) if _is_complex(x) else x for x in inputs]
+    args = [_parts(x, takes_apart) if _is_complex(x) else x for x in inputs]
     if any(x is None for x in args):
         return None
-    if node.op in _FORMS:
+    if node.op is ops.fft:
+        result = _fft(*args, **node.attrs, dtype=fft_dtype)
+    elif node.op in _FORMS:
         result = _FORMS[node.op](*args, **node.attrs)
     elif node.op in _LINEAR or node.op.moves:
         sides = ([x[side] if isinstance(x, Parts) else x for x in args] for side in (0, 1))
         result = Parts(*(node.op(*side, **node.attrs) for side in sides))
     elif (op := node.op).kernel is None or op is ops.rfft:
         expansion, captures = subgraph(lambda: _listed(op.expand(inputs, node.attrs)))
-        return inline(expansion, captures, _rule)
+        return inline(expansion, captures, partial(_rule, fft_dtype, takes_apart))
     else:
         return None
     return ops.complex_from_parts(*result) if isinstance(result, Parts) else result
@@ -68,11 +74,11 @@ def _listed(result: Value | tuple[Value, ...]) -> list[Value]:
     return list(result) if isinstance(result, tuple) else [result]
 
 
-def _parts(x: Value) -> Parts | None:
+def _parts(x: Value, takes_apart: bool) -> Parts | None:
     if x.is_constant:
         return Parts(ops.constant(x.known.real.copy()), ops.constant(x.known.imag.copy()))
     if (joined := x.made_by(ops.complex_from_parts)) is None:
-        return None
+        return Parts(ops.real(x), ops.imag(x)) if takes_apart else None
     real, imag = map(ops.widened, joined.inputs)
     if real.shape != imag.shape or real.shape is None or None in real.shape:
         real = ops.broadcast_to(real, ops.shape_of(imag))
@@ -109,37 +115,35 @@ def _quotient(a: Parts, b: Parts) -> Parts:
     )
 
 
-def _fft(z: Parts, axes: Sequence[int], inverse: bool) -> Parts:
+def _fft(z: Parts, axes: Sequence[int], inverse: bool, dtype: DType) -> Parts:
     if inverse:
         # Swapping the parts inverts. onnxruntime's own inverse rounds its scale to float32.
-        imag, real = _fft(Parts(z.imag, z.real), axes, inverse=False)
+        imag, real = _fft(Parts(z.imag, z.real), axes, False, dtype)
         points = ops.cast(math.prod(ops.size_of(real, axis) for axis in axes), real.dtype)
         return Parts(real / points, imag / points)
-    # In float32, onnxruntime loses several digits unless the length is a power of two.
-    pairs = ops.cast(ops.stack(list(z), -1), FLOAT64)
+    pairs = ops.cast(ops.stack(list(z), -1), np.promote_types(dtype, z.real.dtype))
     for axis in (axis % z.real.ndim for axis in axes):
         pairs = ops.move_axis(_transformed(ops.move_axis(pairs, axis, -2)), -2, axis)
     return Parts(*(ops.cast(pairs[..., side], z.real.dtype) for side in (0, 1)))
 
 
 @composite("dft", is_registered=False, types=lambda rows: rows.type)
-def _dft(rows: Value, /) -> Value:
-    """Of [rows, points, 2], as a product with a matrix: the form for opsets that lack DFT."""
+def dft(rows: Value, /) -> Value:
+    """Of [rows, points, 2], as a product with a matrix: the form for targets that lack an operator."""
     points = ops.size_of(rows, 1)
     if (rows.dims[1] or 0) > _MOST_MATRIX_POINTS:
-        raise Inexpressible(f"over more than {_MOST_MATRIX_POINTS} points, it takes ONNX's DFT")
+        raise Inexpressible(
+            f"over more than {_MOST_MATRIX_POINTS} points, it takes the target's own transform"
+        )
     steps = ops.arange(0, points, 1)
-    angles = ops.cast(steps, FLOAT64) * (2 * math.pi / ops.cast(points, FLOAT64))
+    precise = FLOAT64 if points.is_constant else rows.dtype
+    angles = ops.cast(steps, precise) * (2 * math.pi / ops.cast(points, precise))
     turns = steps[:, None] * steps % points
-    cos, sin = (ops.gather(wave(angles), turns) for wave in (ops.cos, ops.sin))
+    cos, sin = (
+        ops.gather(ops.cast(wave(angles), rows.dtype), turns) for wave in (ops.cos, ops.sin)
+    )
     real, imag = rows[..., 0], rows[..., 1]
     return ops.stack([real @ cos + imag @ sin, imag @ cos - real @ sin], -1)
-
-
-@to_onnx(_dft)
-def _dft_operator(rows: Value) -> Value:
-    """With three axes, DFT's default axis is the same in every opset."""
-    return onnx_node("DFT", rows, result=rows)
 
 
 def _transformed(pairs: Value) -> Value:
@@ -147,7 +151,7 @@ def _transformed(pairs: Value) -> Value:
 
     def run() -> list[Value]:
         rows = ops.reshape(pairs, [-1, ops.size_of(pairs, -2), 2])
-        spectra = _dft(rows)
+        spectra = dft(rows)
         return [ops.ensure_shape(ops.reshape(spectra, ops.shape_of(pairs)), pairs.shape)]
 
     has_work = (ops.size_of(pairs) > 0) & (ops.size_of(pairs, -2) > 1)
@@ -165,5 +169,4 @@ _FORMS: dict[Op, Callable[..., Any]] = {
     ops.matmul: _product(ops.matmul),
     ops.divide: _quotient,
     ops.exp: lambda z: Parts(*(ops.exp(z.real) * wave(z.imag) for wave in (ops.cos, ops.sin))),
-    ops.fft: _fft,
 }
