@@ -231,6 +231,17 @@ def test_layers_between_quantizers_run_on_int8(export, operators, dtype):
     assert export(network, image(2, 4), atol=1.01 * STEP) == [*names, "DEQUANTIZE"]
 
 
+def test_asymmetric_weights_run_on_uint8(export):
+    def layer(x, depth):
+        w = ops.dequantize(levels(3, 3, depth, 4, dtype="uint8"), np.float32(0.002), np.uint8(120))
+        return rounded(conv(x, w, groups=None) + BIAS, STEP, dtype="uint8")
+
+    operators = export(
+        lambda x: layer(layer(rounded(x, STEP), 4), 1), image(2, 4), atol=1.01 * STEP
+    )
+    assert operators[1:-1] == ["QUANTIZE", "CONV_2D", "DEPTHWISE_CONV_2D", "QUANTIZE:int8"]
+
+
 def test_a_one_dimensional_layer_runs_on_int8(export):
     def network(x):
         return rounded(ops.conv(rounded(x, STEP), weights(3, 4, 5)) + floats(5), 0.05, -7)

@@ -6,17 +6,24 @@ An operator whose int8 kernel cannot take the scales stays in float32, between i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.targets import NATIVE, made_by, native
-from graphferry.exporter.tflite.rules.quantization import INT8, quantized
+from graphferry.exporter.tflite.rules.quantization import (
+    INT8,
+    UINT8,
+    for_uint8,
+    quantized,
+    signed,
+    unsigned,
+)
 from graphferry.exporter.tflite.target import Quantization, Quantized, operator_of
 from graphferry.graph import Graph, Node, TensorType, Value, rewrite
-from graphferry.graph.dtypes import FLOAT32, INT32, is_integer
+from graphferry.graph.dtypes import FLOAT32, INT32, DType, is_integer
 from graphferry.passes.patterns import Call, Match, Rewriter, Rules
 
 _MOVING = (
@@ -41,6 +48,10 @@ _FIXED_OUTPUTS = {
 }
 _LEAST_RATIO, _MOST_RATIO = 2.0**-32, 2.0**8
 """XNNPACK's limits for the factor by which a layer's sums are scaled to its output."""
+_MOST_BIAS = 2**30
+"""It leaves half the range of int32 for the sums."""
+_MOST_RESCALING = 2.0**7
+"""Beyond this ratio of scales, the fixed-point multipliers of the other kernels give out."""
 _MOST_AXES = 4
 
 
@@ -101,7 +112,9 @@ def _computed(y: Value, wanted: Quantization) -> Value | None:
             elif found[x] is None:
                 found[x] = quantized(x, INT8, wanted)
         return _remade(node, {x: Quantized(q, wanted) for x, q in found.items()}, wanted)
-    operands = _layer_operands(node, wanted) if op_type in _LAYERS else _operands(node, wanted)
+    if op_type in _LAYERS:
+        return _layer(node, wanted)
+    operands = _operands(node, wanted)
     return _remade(node, operands, wanted) if operands else None
 
 
@@ -144,48 +157,52 @@ def _operands(node: Node, wanted: Quantization) -> dict[Value, Quantized] | None
             return None
         if op_type in _KEEPING_SCALE and found.quantization != wanted:
             return None
-        if not 2.0**-7 <= found.quantization.scale[0] / wanted.scale[0] < 2.0**7:
+        if (
+            not 1 / _MOST_RESCALING
+            <= found.quantization.scale[0] / wanted.scale[0]
+            < _MOST_RESCALING
+        ):
             return None
         operands[x] = found
     return operands
 
 
-def _layer_operands(node: Node, wanted: Quantization) -> dict[Value, Quantized] | None:
+def _layer(node: Node, wanted: Quantization) -> Value | None:
     position, axis = _LAYERS[node.attrs["spec"].op_type]
     x, w, biases = node.inputs[position], node.inputs[1], node.inputs[max(position, 1) + 1 :]
     if not (data := _levels(x)) or not (weights := _levels(w)) or not weights.levels.is_constant:
         return None
-    by_channel = weights.quantization
-    # The kernels take symmetric weights, and may overflow on -128.
-    is_symmetric = not any(by_channel.zero_point) and weights.levels.known.min() > -128
-    if (
-        not is_symmetric
-        or data.quantization.scale[1:]
-        or (by_channel.scale[1:] and by_channel.axis != axis)
-    ):
+    stored, is_per_axis = weights.quantization, len(weights.quantization.scale) > 1
+    if data.quantization.scale[1:] or (is_per_axis and stored.axis != axis):
         return None
-    scales = np.float32(data.quantization.scale[0]) * np.array(by_channel.scale, FLOAT32)
+    scales = np.float32(data.quantization.scale[0]) * np.array(stored.scale, FLOAT32)
     ratios = scales / wanted.scale[0]
     if ratios.min() < _LEAST_RATIO or ratios.max() >= _MOST_RATIO:
         return None
-    operands = {x: data, w: weights}
+    operands = {}
     for bias in biases:
-        if (
-            not bias.is_constant
-            or not (abs(sums := np.rint(bias.known / scales.astype(float))) < 2**30).all()
-        ):
+        sums = np.rint(bias.known / scales.astype(float)) if bias.is_constant else np.array(np.inf)
+        if not (abs(sums) < _MOST_BIAS).all():
             return None
         operands[bias] = Quantized(ops.constant(sums.astype(INT32)), Quantization.of(scales))
-    return operands
+    # The int8 kernels take symmetric weights, and may overflow on -128.
+    if not any(stored.zero_point) and weights.levels.known.min() > -128:
+        return _remade(node, {**operands, x: data, w: weights}, wanted)
+    if is_per_axis:
+        return None
+    operands |= {x: unsigned(data), w: unsigned(weights)}
+    return signed(_remade(node, operands, for_uint8(wanted), UINT8), wanted)
 
 
-def _remade(node: Node, operands: dict[Value, Quantized], writes: Quantization) -> Value:
-    """`node` on int8, with `operands` in place of its floats."""
+def _remade(
+    node: Node, operands: Mapping[Value, Quantized], writes: Quantization, dtype: DType = INT8
+) -> Value:
+    """`node` on bytes, with `operands` in place of its floats."""
     spec = node.attrs["spec"]
     pairs: Sequence[Any] = [operands.get(x, (x, None)) for x in node.inputs]
     given = iter(x for x, _ in pairs)
     inputs = [next(given) if is_given else None for is_given in spec.layout]
-    operator = operator_of(node)._replace(reads=tuple(q for _, q in pairs), writes=writes)
-    return native(
-        spec.op_type, inputs, {"operator": operator}, TensorType(INT8, node.outputs[0].shape)
-    )
+    attrs = {
+        "operator": operator_of(node)._replace(reads=tuple(q for _, q in pairs), writes=writes)
+    }
+    return native(spec.op_type, inputs, attrs, TensorType(dtype, node.outputs[0].shape))

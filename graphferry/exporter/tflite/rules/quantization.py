@@ -27,11 +27,8 @@ def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantizati
     only_if(scale.known is not None and zero.known is not None)
     zeros = zero.known.astype(np.int64) - _OFFSETS[dtype.name]
     scales, zeros = np.broadcast_arrays(scale.known, zeros)
-    only_if(
-        (
-            (scales >= np.finfo(FLOAT32).tiny) & (scales < np.inf) & (zeros.astype(INT8) == zeros)
-        ).all()
-    )
+    is_normal = (scales >= np.finfo(FLOAT32).tiny) & (scales < np.inf)
+    only_if(is_normal.all() and np.array_equal(zeros.astype(INT8), zeros))
     if scales.size == 1:
         only_if(scales.ndim <= (x.rank or 0))
         return Quantization.of(scales, zeros)
@@ -40,10 +37,6 @@ def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantizati
     axis = x.ndim - scales.ndim + scales.shape.index(scales.size)
     only_if(x.dims[axis] == scales.size)
     return Quantization.of(scales, zeros, axis)
-
-
-def _as_uint8(parameters: Quantization) -> Quantization:
-    return Quantization.of(parameters.scale[0], parameters.zero_point[0] + _OFFSETS["uint8"])
 
 
 def quantized(x: Value | Quantized, dtype: DType, parameters: Quantization) -> Value:
@@ -58,9 +51,7 @@ def quantize(
     only_if(not block_size and rounding.startswith("half") and not x.is_constant)
     parameters = _parameters(x, zero.dtype, scale, zero)
     levels = quantized(x, INT8, parameters)
-    if zero.dtype == INT8:
-        return levels
-    return quantized(Quantized(levels, parameters), UINT8, _as_uint8(parameters))
+    return levels if zero.dtype == INT8 else unsigned(Quantized(levels, parameters)).levels
 
 
 @to_tflite(ops.dequantize)
@@ -69,11 +60,11 @@ def dequantize(x: Value, scale: Value, zero: Value, axis: int, block_size: int) 
         return ops.cast(ops.dequantize(x, ops.widened(scale), zero, axis, block_size), scale.dtype)
     only_if(not block_size)
     parameters = _parameters(x, x.dtype, scale, zero)
-    levels = _signed(x, parameters)
+    levels = signed(x, parameters)
     return node("DEQUANTIZE", Quantized(levels, parameters), result=TensorType(FLOAT32, x.shape))
 
 
-def _signed(x: Value, parameters: Quantization) -> Value:
+def signed(x: Value, parameters: Quantization) -> Value:
     """The levels `x`, less the offset of their dtype."""
     if not (offset := _OFFSETS[x.dtype.name]):
         return x
@@ -82,7 +73,23 @@ def _signed(x: Value, parameters: Quantization) -> Value:
         return ops.constant(levels.astype(as_dtype(x.dtype.name.removeprefix("u"))))
     if (maker := made_by(x, "QUANTIZE")) and maker.inputs[0].dtype == INT8:
         return maker.inputs[0]
-    return quantized(Quantized(x, _as_uint8(parameters)), INT8, parameters)
+    return quantized(Quantized(x, for_uint8(parameters)), INT8, parameters)
+
+
+def for_uint8(parameters: Quantization) -> Quantization:
+    return Quantization.of(parameters.scale[0], parameters.zero_point[0] + _OFFSETS["uint8"])
+
+
+def unsigned(x: Quantized) -> Quantized:
+    """The int8 `x`, which has one scale, as uint8."""
+    parameters = for_uint8(x.quantization)
+    if x.levels.is_constant:
+        levels = ops.constant(x.levels.known.view(UINT8) ^ _OFFSETS["uint8"])
+    elif (maker := made_by(x.levels, "QUANTIZE")) and maker.inputs[0].dtype == UINT8:
+        levels = maker.inputs[0]
+    else:
+        levels = quantized(x, UINT8, parameters)
+    return Quantized(levels, parameters)
 
 
 @to_tflite(ops.integer_matmul)
@@ -91,15 +98,15 @@ def integer_matmul(a: Value, b: Value, a_zero: Value, b_zero: Value) -> Value:
     only_if({a.dtype, b.dtype} <= {INT8, UINT8} and min(a.ndim, b.ndim) >= 2 and not is_empty(a, b))
     only_if(a_zero.dims[-1:] in ((), (1,)) and b_zero.dims[-2:-1] in ((), (1,)))
 
-    def signed(x: Value, zero: Value) -> tuple[Value, Value]:
-        return _signed(x, Quantization.of(1.0)), ops.cast(zero, INT32) - _OFFSETS[x.dtype.name]
+    def shifted(x: Value, zero: Value) -> tuple[Value, Value]:
+        return signed(x, Quantization.of(1.0)), ops.cast(zero, INT32) - _OFFSETS[x.dtype.name]
 
     def sums(x: Value, axis: int) -> Value:
         if x.is_constant:
             return ops.constant(x.known.sum(axis, INT32, keepdims=True))
         return ops.reduce_sum(ops.cast(x, INT32), axis, keepdims=True)
 
-    (a, a_zero), (b, b_zero) = signed(a, a_zero), signed(b, b_zero)
+    (a, a_zero), (b, b_zero) = shifted(a, a_zero), shifted(b, b_zero)
     y = batch_matmul(a, b)
     if a_zero.known is None or a_zero.known.any():
         y -= a_zero * sums(b, -2)
