@@ -8,8 +8,8 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError, counted
-from graphferry.graph import Value, constant
-from graphferry.graph.dtypes import DType, dtype_name, is_float, is_integer
+from graphferry.graph import TensorType, Value, constant
+from graphferry.graph.dtypes import FLOAT32, DType, dtype_name, is_float, is_integer
 from graphferry.graph.op import as_value
 from graphferry.importer import dataflow
 from graphferry.importer.tflite.flex import flex_mapping
@@ -114,6 +114,10 @@ class NodeSite:
         if (tensor := self._tensor(self.node.outputs, output)) is None:
             raise GraphFerryError(f"it has no output {output}")
         return tensor.dtype
+
+    def types(self) -> list[TensorType]:
+        tensors = [self.scope.body.tensors[name] for name in self.node.outputs if name]
+        return [TensorType(FLOAT32, y.type.shape) if y.quantization else y.type for y in tensors]
 
     def quantization(self, input: int) -> Quantization | None:
         tensor = self._tensor(self.node.inputs, input)

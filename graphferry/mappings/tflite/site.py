@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from graphferry.graph import Value
+from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import DType
 from graphferry.mappings.tensorflow.state import Store
 from graphferry.mappings.tflite.quantization import Quantization
@@ -17,6 +17,9 @@ class Site(Protocol):
 
     def dtype(self, output: int = 0) -> DType:
         """The dtype that the file declares for one of the operator's outputs."""
+
+    def types(self) -> list[TensorType]:
+        """The types that the file declares for the operator's outputs."""
 
     def quantization(self, input: int) -> Quantization | None:
         """How one of the operator's inputs is quantised."""
