@@ -15,6 +15,11 @@ FOLDER = Path(__file__).parent / ".models"
 NAMES = ("MobileNetV2", "ResNet50")
 INPUT, OUTPUT = "images:0", "Identity:0"
 _IMAGE = (224, 224, 3)
+_TO_TFLITE = """
+import sys, tensorflow.compat.v1 as tf
+converter = tf.lite.TFLiteConverter.from_frozen_graph(sys.argv[1], ["images"], ["Identity"])
+open(sys.argv[2], "wb").write(converter.convert())
+"""
 
 
 def sample_images(count: int, seed: int = 0) -> np.ndarray:
@@ -32,6 +37,15 @@ def frozen_model(name: str) -> Path:
 def saved_model(name: str) -> Path:
     """The same model, as Keras exports it."""
     return _built(name, FOLDER / name)
+
+
+def tflite_model(name: str) -> Path:
+    """The same model, as TensorFlow's converter writes it."""
+    if not (path := FOLDER / f"{name}.tflite").exists():
+        with staged(path) as temporary:
+            command = [sys.executable, "-c", _TO_TFLITE, frozen_model(name), temporary]
+            subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return path
 
 
 def _built(name: str, path: Path) -> Path:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks import workloads
-from benchmarks.models import NAMES
+from benchmarks.models import NAMES, sample_images, tflite_model
 from benchmarks.processes import Usage, checked_error, median, run, run_engine
 
 _GRAPHFERRY = Path(sys.executable).with_name("graphferry")
@@ -62,6 +62,19 @@ def conversion(name: str, folder: Path, rounds: int) -> None:
     )
 
 
+def tflite_conversion(name: str, folder: Path, rounds: int) -> None:
+    source, ours, theirs = tflite_model(name), folder / "ours.onnx", folder / "theirs.onnx"
+    tf2onnx = [sys.executable, "-m", "tf2onnx.convert", "--opset=18"]
+    compare(
+        f"convert {source.name} to ONNX, beside tf2onnx",
+        lambda: run([_GRAPHFERRY, "convert", source, "-o", ours, "--no-verify"]),
+        lambda: run([*tf2onnx, "--tflite", source, "--output", theirs]),
+        rounds,
+    )
+    feeds = {"images": sample_images(1)}
+    checked_error(*(run_engine("onnxruntime", p, feeds)[1] for p in (ours, theirs)))
+
+
 def scaling(folder: Path) -> None:
     def usage(nodes: int) -> Usage:
         run([sys.executable, "-c", _CHAIN, folder / "chain.pb", str(nodes)])
@@ -90,6 +103,7 @@ def main(rounds: int) -> None:
         first_answer(name, rounds)
     with tempfile.TemporaryDirectory() as folder:
         conversion("ResNet50", Path(folder), rounds)
+        tflite_conversion("MobileNetV2", Path(folder), rounds)
         scaling(Path(folder))
 
 

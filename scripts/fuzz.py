@@ -40,6 +40,7 @@ from tests.robustness.mutation import (
     damage_json,
     damaged_bytes,
     damaged_message,
+    damaged_tflite,
     retyped_message,
 )
 
@@ -63,7 +64,7 @@ def _time_is_up(*_: Any) -> None:
 
 def model_in(case: Path) -> Path:
     return next(
-        p for p in case.iterdir() if re.match(r"model\.(pb|json|onnx)|saved_|checkp", p.name)
+        p for p in case.iterdir() if re.match(r"model\.(pb|json|onnx|tflite)|saved_|checkp", p.name)
     )
 
 
@@ -98,6 +99,8 @@ def mutate(model: Path, rng: random.Random) -> bool:
     if path.suffix == ".json" and rng.random() < 0.9:
         damage_json(document := json.loads(content), rng)
         content = json.dumps(document).encode()
+    elif path.suffix == ".tflite":
+        content = damaged_tflite(content, rng)
     elif kind and rng.random() < 0.9:
         damaged = rng.choice([damaged_message, damaged_message, retyped_message])
         content = damaged(kind.FromString(content), rng).SerializeToString()

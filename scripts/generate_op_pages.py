@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from pathlib import Path
 
-from graphferry.mappings import onnx_table, stablehlo_table, tensorflow_table
+from graphferry.mappings import onnx_table, stablehlo_table, tensorflow_table, tflite_table
 from graphferry.mappings.table import MappingTable
 
 PAGE = Path(__file__).parent.parent / "docs" / "supported-ops.md"
@@ -33,7 +33,7 @@ def section(table: MappingTable) -> str:
 
 
 def page() -> str:
-    tables = (tensorflow_table(), onnx_table(), stablehlo_table())
+    tables = (tensorflow_table(), onnx_table(), tflite_table(), stablehlo_table())
     return INTRODUCTION + "".join(section(table) for table in tables if table.mappings)
 
 

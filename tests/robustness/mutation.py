@@ -4,8 +4,12 @@ import json
 import zipfile
 import zlib
 
+import numpy as np
+
 import graphferry as gf
 from graphferry.errors import suppress_refusal
+from graphferry.formats.tflite import flatbuffer
+from graphferry.formats.tflite.schema import ENUMS
 from graphferry.graph import OPS
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
@@ -130,6 +134,44 @@ def damage_ferry(path, rng):
         archive.comment = bytes(8)
     contents = path.read_bytes()[:-8]
     path.write_bytes(contents + b"%08x" % zlib.crc32(contents))
+
+
+def _record_places(part):
+    """Each field that is set and each item, at any depth, as (container, key)."""
+    for key, value in part.items() if isinstance(part, dict) else enumerate(part):
+        if value is not None:
+            yield part, key
+        if isinstance(value, dict | list):
+            yield from _record_places(value)
+
+
+def damaged_tflite(content, rng):
+    """Usually a file that still decodes, with one field dropped or changed."""
+    if rng.random() < 0.15:
+        return damaged_bytes(content, rng)
+    model = flatbuffer.decode(content)
+    places = list(_record_places(model))
+    # Most fields are zero because they are left out.
+    weights = [0.1 if isinstance(p[k], int) and not p[k] else 1 for p, k in places]
+    ((part, key),) = rng.choices(places, weights)
+    value = part[key]
+    if isinstance(value, np.ndarray) and value.size and rng.random() < 0.7:
+        new = np.array(rng.choice(_FLOATS if value.dtype.kind == "f" else _INTEGERS))
+        part[key] = value.copy()
+        part[key][rng.randrange(value.size)] = new.astype(value.dtype)
+    elif isinstance(value, np.ndarray):
+        part[key] = np.resize(value, rng.randrange(value.size + 2))
+    elif isinstance(value, str):
+        enums = [list(members) for members in ENUMS.values() if value in members]
+        part[key] = rng.choice(enums[0]) if enums else ""
+    elif isinstance(value, dict | list):
+        del part[key]
+    else:
+        part[key] = rng.choice(_FLOATS if isinstance(value, float) else _INTEGERS)
+    try:
+        return bytes(flatbuffer.encode(model))
+    except (KeyError, TypeError):  # No file can hold that.
+        return damaged_bytes(content, rng)
 
 
 def is_refused(source, feeds):

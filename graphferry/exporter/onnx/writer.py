@@ -133,7 +133,7 @@ def _translated(program: Program, version: int) -> Graph:
     keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
     graph = without_checks(program.graph)
     graph = widen_float_chains(simplify(graph, keep, decompresses=False), keeps_float16=True)
-    graph = simplify_lists(fold_empty_results(graph))
+    graph = rearrange_levels(simplify_lists(fold_empty_results(graph)))
     graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
     translation = OlderTranslation(program, version, strictly_rounded(graph))
     graph = split_complex(graph, _FFT_DTYPE)

@@ -72,7 +72,6 @@ _borrow("NON_MAX_SUPPRESSION_V4", "NonMaxSuppressionV4", pad_to_max_output_size=
 _borrow("NON_MAX_SUPPRESSION_V5", "NonMaxSuppressionV5", pad_to_max_output_size=True)
 _borrow("RANDOM_STANDARD_NORMAL", "RandomStandardNormal", dtype_as=("dtype", 0))
 _borrow("RANDOM_UNIFORM", "RandomUniform", dtype_as=("dtype", 0))
-_borrow("RFFT2D", "RFFT2D", dtype_as=("Tcomplex", 0))
 _borrow("SCATTER_ND", "ScatterNd", bad_indices_policy="")
 _borrow("SHAPE", "Shape", dtype_as=("out_type", 0))
 _borrow("SPACE_TO_DEPTH", "SpaceToDepth", data_format="NHWC")

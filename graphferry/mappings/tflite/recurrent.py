@@ -104,7 +104,11 @@ def _merged(outputs: list[Value], time_major: bool, merge: bool) -> list[Value]:
     ]
 
 
-@tflite_op("BIDIRECTIONAL_SEQUENCE_RNN", ignores=INTEGER_DETAILS)
+@tflite_op(
+    "BIDIRECTIONAL_SEQUENCE_RNN",
+    ignores=INTEGER_DETAILS,
+    limits="An auxiliary input without weights needs `time_major`.",
+)
 def bidirectional_rnn(
     x: Value,
     *rest: Value | None,
@@ -114,6 +118,9 @@ def bidirectional_rnn(
     site: Site,
 ) -> list[Value]:
     inputs, outputs = _padded([x, *rest], 12), []
+    if inputs[9] is not None and inputs[11] is None and not time_major:
+        # It is meant to go backwards, but LiteRT then reads the first input in its place.
+        raise GraphFerryError("an auxiliary input without weights needs time_major")
     for reverse, first, extra in ((False, 1, 10), (True, 5, 11)):
         data, w = _with_auxiliary(x, inputs[9], [inputs[first]], [inputs[extra]], reverse)
         data, cell = _time_first(data, time_major), [*w, *inputs[first + 1 : first + 4]]
@@ -252,7 +259,7 @@ def lstm(
 ) -> Value:
     inputs = _padded(rest, 23)
     if diagonal_recurrent_tensors:
-        inputs[4:8] = [None if r is None else ops.matrix_diag(r) for r in inputs[4:8]]
+        inputs[4:8] = [None if r is None else ops.diagonal_matrix(r) for r in inputs[4:8]]
     y = _lstm(
         _time_first(x, time_major),
         _single_layer(inputs),

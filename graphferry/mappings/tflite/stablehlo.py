@@ -12,12 +12,13 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.formats.tflite.schema import OPTIONS
 from graphferry.graph import TensorType, Value
+from graphferry.graph.types import static_size
 from graphferry.mappings import tflite_op
 from graphferry.mappings.table import choice
 from graphferry.mappings.tflite.site import Site
 
 _PREFIX = "STABLEHLO_"
-_ELSEWHERE = ("STABLEHLO_CASE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE", "STABLEHLO_CUSTOM_CALL")
+_NOT_PASSED_ON = ("CASE", "COMPOSITE", "CUSTOM_CALL", "RNG_BIT_GENERATOR", "WHILE")
 _DIMENSION_NUMBERS = {
     "CONVOLUTION": (
         "dimension_numbers",
@@ -40,10 +41,7 @@ _DIMENSION_NUMBERS = {
     ),
 }
 """The options that MLIR keeps together in one attribute."""
-_RENAMED = {
-    "scatter_dims_to_operand_dims": "scattered_dims_to_operand_dims",
-    "algorithm": "rng_algorithm",
-}
+_RENAMED = {"scatter_dims_to_operand_dims": "scattered_dims_to_operand_dims"}
 _WINDOW_FUNCTIONS = {
     "ADD": ops.add,
     "MUL": ops.multiply,
@@ -71,8 +69,6 @@ def _attributes(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if name == "COMPARE":
         attrs["comparison_direction"] = str(attrs["comparison_direction"]).rpartition("_")[2]
         attrs["compare_type"] = "TOTALORDER" if "TOTAL" in str(attrs["compare_type"]) else ""
-    if attrs.get("rng_algorithm") == "THREEFRY":
-        attrs["rng_algorithm"] = "THREE_FRY"
     return attrs
 
 
@@ -89,8 +85,19 @@ def _builtin(name: str) -> Callable[..., list[Value]]:
 
 
 for _name in OPTIONS:
-    if _name.startswith(_PREFIX) and _name not in _ELSEWHERE:
+    if _name.startswith(_PREFIX) and _name.removeprefix(_PREFIX) not in _NOT_PASSED_ON:
         tflite_op(_name)(_builtin(_name.removeprefix(_PREFIX)))
+
+
+@tflite_op("STABLEHLO_RNG_BIT_GENERATOR")
+def rng_bit_generator(state: Value, *, algorithm: str, site: Site) -> list[Value]:
+    """LiteRT fills the result in order, as XLA fills a vector."""
+    names = {"DEFAULT": "PHILOX", "PHILOX": "PHILOX", "THREEFRY": "THREE_FRY"}
+    attrs, dtype = {"rng_algorithm": choice(algorithm, names, "algorithm")}, site.dtype(1)
+    shape = site.types()[-1].shape
+    types = [state.type, TensorType(dtype, [static_size(shape)])]
+    state, bits = _apply("rng_bit_generator", [state], attrs, types)
+    return [state, ops.reshape(bits, list(shape or ()))]
 
 
 @tflite_op("DILATE", limits="The dilations must be constant.")

@@ -14,6 +14,7 @@ from graphferry.mappings import tflite_op
 from graphferry.mappings.table import choice
 from graphferry.mappings.tflite.borrowed import tensorflow_mapping
 from graphferry.mappings.tflite.layers import finished
+from graphferry.mappings.tflite.site import Site
 
 _REDUCERS = {
     "MEAN": "Mean",
@@ -79,9 +80,20 @@ def strided_slice(
             raise GraphFerryError("offset is not supported with an ellipsis or a new axis")
         sizes = ops.cast(ops.shape_of(x)[: ops.size_of(begin)], begin.dtype)
         masked = [bool(masks["begin_mask"] >> i & 1) for i in range(begin.dims[0] or 0)]
-        start = ops.select(begin < 0, begin + sizes, begin)
-        end = end + ops.select(np.array(masked), ops.select(strides > 0, 0, sizes - 1), start)
+        start = ops.maximum(ops.select(begin < 0, begin + sizes, begin), 0)
+        first = ops.select(strides > 0, 0, sizes - 1)
+        end = end + ops.select(np.array(masked), first, start)
+        end = ops.select(end < 0, -sizes - 1, end)
     return tensorflow_mapping("StridedSlice").apply([x, begin, end, strides], masks)  # type: ignore[no-any-return]
+
+
+@tflite_op("RFFT2D")
+def rfft_2d(x: Value, lengths: Value, *, site: Site) -> Value:
+    """Unlike TensorFlow, LiteRT pads an input that is too short."""
+    missing = ops.maximum(ops.cast(lengths, INT64) - ops.shape_of(x)[-2:], 0)
+    if missing.known is None or missing.known.any():
+        x = ops.pad(x, ops.pad(missing[:, None], [[x.ndim - 2, 0], [1, 0]], 0), 0)
+    return tensorflow_mapping("RFFT2D").apply([x, lengths], {"Tcomplex": site.dtype()})
 
 
 @tflite_op("EMBEDDING_LOOKUP")

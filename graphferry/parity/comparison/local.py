@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from graphferry import ops
 from graphferry.graph import Graph, Node, Value
 from graphferry.parity.comparison.noise import RoundingNoise, Samples
 from graphferry.parity.comparison.tensors import Criteria, coarsest, compare
@@ -25,7 +26,8 @@ class LocalComparer:
         self, name: str, value: Value, actual: Any, expected: Any, is_random: bool = False
     ) -> Comparison:
         nodes, inputs = self._region(value)
-        criteria = Criteria(coarsest(nodes), is_random, self._tolerance, is_local=True)
+        is_of_levels = self._integer_kernels and value.made_by(ops.quantize) is not None
+        criteria = Criteria(coarsest(nodes), is_random, self._tolerance, True, is_of_levels)
         samples: Sequence[Samples] = ()
         if nodes:
             noise = RoundingNoise(Graph(inputs, nodes, (value,)), False, self._integer_kernels)

@@ -43,7 +43,7 @@ _THRESHOLDS = {
 }
 _USUAL_FACTOR, _RARE_FACTOR, _RARE_SHARE = 2, 16, 0.01
 """An element may move twice as far as in any sample, and one in a hundred 16 times as far."""
-_OVERALL_FACTOR = 3
+_OVERALL_FACTOR, _LEVELS_FACTOR = 3, 1.5
 _CHAOTIC = 0.5
 """An error of this fraction of the values' own spread leaves nothing of them."""
 _LARGEST_SMOOTH_MOVE = 1e-4
@@ -61,6 +61,8 @@ class Criteria(NamedTuple):
     """The user's tolerance for floats, in place of the measured one."""
     is_local: bool = False
     """It is one step from tensors that both sides share, so no closer look is to be had."""
+    is_of_levels: bool = False
+    """It is quantised by an integer kernel, whose error the samples already overstate."""
 
 
 def thresholds(dtype: DType) -> Thresholds:
@@ -202,7 +204,8 @@ class _Difference:
             # Once one value crosses a rounding boundary, later ones follow, and no two runs alike.
             if self._has_jumps(moves):
                 overall, largest = max(overall, root_mean_square(moves)), max(largest, moves.max())
-                is_plausible = size <= _OVERALL_FACTOR * overall
+                factor = _LEVELS_FACTOR if self.criteria.is_of_levels else _OVERALL_FACTOR
+                is_plausible = size <= factor * overall
                 is_plausible &= bool(apart.max() <= _OVERALL_FACTOR * largest)
             if is_plausible and not (is_decisive or self.criteria.is_local):
                 break

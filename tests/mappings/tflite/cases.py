@@ -11,6 +11,7 @@ from tests.mappings.tflite.harness import (
     ints,
     op,
     out,
+    reseed,
     resource,
     state,
     weights,
@@ -123,7 +124,7 @@ def shapes():
     yield op("STRIDED_SLICE", x, *bounds, new_axis_mask=1, ellipsis_mask=2)
     yield op("STRIDED_SLICE", x, const([1]), const([2]), const([1]))
     yield op("STRIDED_SLICE", x, const([1, -2, 1]), const([1, 1, 2]), const([1, 1, 1]), offset=True)
-    backwards = const([1, 2, 3]), const([1, -2, -4]), const([1, -1, -1])
+    backwards = const([1, 2, 3]), const([1, -2, -3]), const([1, -1, -1])
     yield op("STRIDED_SLICE", x, *backwards, offset=True, begin_mask=3)
     yield op("TILE", x, const([1, 2, 1]))
     yield op("REVERSE_V2", x, const([1, 2]))
@@ -240,7 +241,8 @@ def recurrent():
     yield op("UNIDIRECTIONAL_SEQUENCE_RNN", floats(5, 2, 3), *cell(), time_major=True)
     both = "BIDIRECTIONAL_SEQUENCE_RNN", floats(2, 5, 3)
     yield op(*both, *cell(), *cell(), None, None, None, to=[out(), out()], **TANH)
-    yield op(*both, *cell(), *cell(), floats(2, 5, 3), None, None, merge_outputs=True, **TANH)
+    sides = floats(5, 2, 3), *cell(), *cell(), floats(5, 2, 3), None, None
+    yield op(both[0], *sides, merge_outputs=True, time_major=True, **TANH)
     extra = floats(2, 5, 2), weights(4, 2), weights(4, 2)
     yield op(*both, *cell(), *cell(), *extra, merge_outputs=True, **RELU6)
     sequence, clips = "UNIDIRECTIONAL_SEQUENCE_LSTM", {"cell_clip": 0.4, "proj_clip": 0.6, **TANH}
@@ -349,4 +351,5 @@ def stablehlo():
 
 
 FAMILIES = elementwise, layers, shapes, reductions, lookups, detections, recurrent, control_flow
+reseed()
 CASES = [case for family in (*FAMILIES, stablehlo) for case in family()]

@@ -14,6 +14,11 @@ from graphferry.graph.dtypes import as_array, as_dtype
 _RANDOM = np.random.default_rng(0)
 
 
+def reseed():
+    """So that the numbers drawn next do not depend on which other tests were collected."""
+    _RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def floats(*shape, low=-1.0, high=1.0):
     return _RANDOM.uniform(low, high, shape).astype(np.float32)
 
@@ -130,7 +135,7 @@ def model_record(*graphs):
 
     def operator_record(graph, o):
         is_builtin = o.name in OPTIONS
-        code = operator_code(o.name if is_builtin else "CUSTOM")
+        code = operator_code(o.name if is_builtin else "CUSTOM", 1 + (o.name == "BROADCAST_TO"))
         codes.append(code if is_builtin else code | {"custom_code": o.name})
         ends = {"inputs": graph.indices(o.inputs), "outputs": graph.indices(o.outputs)}
         options = options_fields(o.name, o.options) if is_builtin else {}

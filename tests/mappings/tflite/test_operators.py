@@ -7,13 +7,24 @@ import graphferry as gf
 from graphferry.formats.tflite.schema import OPTIONS
 from graphferry.mappings import tflite_table
 from tests.mappings.tflite.cases import CASES
-from tests.mappings.tflite.harness import Graph, as_graphs, check, const, floats, op, out, write
+from tests.mappings.tflite.harness import (
+    Graph,
+    as_graphs,
+    check,
+    const,
+    floats,
+    op,
+    out,
+    reseed,
+    write,
+)
 
 NOT_MAPPED = {
     "CONCAT_EMBEDDINGS": "LiteRT has never had a kernel that would define it",
     "STABLEHLO_CUSTOM_CALL": "it means whatever its target does",
     **dict.fromkeys(["CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"], "not an operator"),
 }
+reseed()
 X, Y, Z = floats(3, 4, low=0.1), floats(3, 4, low=0.1), floats(4, 2)
 
 

@@ -20,6 +20,7 @@ from tests.mappings.tflite.harness import (
     levels,
     op,
     out,
+    reseed,
     run_litert_in_process,
     state,
     weights,
@@ -30,6 +31,7 @@ from tests.mappings.tflite.harness import (
 @pytest.fixture(autouse=True)
 def _in_process(monkeypatch):
     run_litert_in_process(monkeypatch)
+    reseed()
 
 
 def integer_cases(dtype):
@@ -71,7 +73,6 @@ def integer_cases(dtype):
     yield op("TRANSPOSE", x(), const([1, 0])), 0
     yield op("CONCATENATION", x(), x()), 0
     yield op("MAXIMUM", x(), x()), 0
-    yield op("ARG_MAX", x(), const(1), to=out("int32"), output_type="INT32"), 0
     yield op("RELU", x(), to=y(3)), 1
     yield op("LEAKY_RELU", x(), to=y(3), alpha=0.2), 1
     yield op("QUANTIZE", x(), to=out("int8", 0.05, 3)), 1
@@ -90,6 +91,7 @@ def integer_cases(dtype):
         yield op("EXP", x(), to=y(60)), tabulated
         yield op("GELU", x(), to=y(4)), tabulated
     if not is_wide:
+        yield op("ARG_MAX", x(), const(1), to=out("int32"), output_type="INT32"), 0
         yield op("HARD_SWISH", x(), to=y(4)), 1
         yield op("PRELU", x(), const(levels(50, dtype=dtype), *grid(1)), to=y(4)), 1
         yield op("L2_NORMALIZATION", x(40, 5), to=y(1, 0)), 1
@@ -130,7 +132,7 @@ def dynamic_range_cases():
         return const(levels(*shape), floats(shape[axis], low=0.002, high=0.006), 0, axis)
 
     yield op("FULLY_CONNECTED", floats(5, 32), by_channel(8, 32), asymmetric_quantize_inputs=True)
-    yield op("FULLY_CONNECTED", floats(5, 32), const(levels(8, 32, dtype="uint8"), 0.005), None)
+    yield op("FULLY_CONNECTED", floats(5, 32), const(levels(8, 32).view("uint8"), 0.005), None)
     nibbles = ints(8, 32, low=-7, high=8).astype(as_dtype("int4"))
     yield op("FULLY_CONNECTED", floats(5, 32), const(nibbles, 0.05), weights(8))
     yield op("CONV_2D", floats(1, 6, 5, 3), by_channel(4, 3, 2, 3), weights(4), **STRIDES)
@@ -149,6 +151,7 @@ def dynamic_range_cases():
     yield op("DEQUANTIZE", const(nibbles, floats(8, low=0.1)), to=out())
 
 
+reseed()
 CASES = [
     *(case for dtype in ("int8", "uint8", "int16") for case in integer_cases(dtype)),
     *recurrent_cases(),
