@@ -58,7 +58,7 @@ def operator_code(name: str, version: int = 1) -> Record:
 
 def operator_name(code: Record) -> str:
     """The builtin's name in an `OperatorCode`, or the name of a custom operator."""
-    number = ENUMS["BuiltinOperator"].get(code["builtin_code"], code["builtin_code"])
+    number: Any = ENUMS["BuiltinOperator"].get(code["builtin_code"], code["builtin_code"])
     name = member("BuiltinOperator", max(number, code["deprecated_builtin_code"]))
     if name == "CUSTOM":
         return code["custom_code"] or name

@@ -72,7 +72,7 @@ def _write(
     }
     # Metadata can refer to operators by position. Operators that nothing uses may be unknown.
     model = file.record | {"subgraphs": subgraphs, "signature_defs": [signature], "metadata": None}
-    _save(path, _without_unused_codes(model), memoryview(file.data))
+    _save(path, _without_unused_codes(model), file.data.data)
 
 
 def _without_unused_codes(model: Record) -> Record:

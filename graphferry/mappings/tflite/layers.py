@@ -32,7 +32,7 @@ tflite_op("RELU_0_TO_1")(lambda x: ops.clip(x, 0, 1))
 
 def finished(y: Value, bias: Value | None, activation: str) -> Value:
     activate = choice(activation, ACTIVATIONS, "fused_activation_function")
-    return activate(y if bias is None else y + ops.cast(bias, y.dtype))  # type: ignore[no-any-return]
+    return activate(y if bias is None else y + ops.cast(bias, y.dtype))
 
 
 def _arithmetic(op: Op) -> Callable[..., Value]:

@@ -27,7 +27,7 @@ _HIDDEN = 4
 
 
 def _activation(name: str) -> Callable[[Value], Value]:
-    return choice(name, _ACTIVATIONS, "fused_activation_function")  # type: ignore[no-any-return]
+    return choice(name, _ACTIVATIONS, "fused_activation_function")
 
 
 def _padded(inputs: Inputs, count: int) -> list[Any]:

@@ -34,7 +34,7 @@ def _reducer(name: str) -> Callable[..., Value]:
         if axes.is_constant and x.rank is not None:
             distinct = {a + x.rank if a < 0 else a for a in axes.static("axes")} if x.rank else ()
             axes = ops.constant(sorted(distinct), INT64)
-        return tensorflow_mapping(name).function(x, axes, keep_dims=keep_dims)  # type: ignore[no-any-return]
+        return tensorflow_mapping(name).function(x, axes, keep_dims=keep_dims)
 
     return mapping
 
@@ -84,7 +84,7 @@ def strided_slice(
         first = ops.select(strides > 0, 0, sizes - 1)
         end = end + ops.select(np.array(masked), first, start)
         end = ops.select(end < 0, -sizes - 1, end)
-    return tensorflow_mapping("StridedSlice").apply([x, begin, end, strides], masks)  # type: ignore[no-any-return]
+    return tensorflow_mapping("StridedSlice").apply([x, begin, end, strides], masks)
 
 
 @tflite_op("RFFT2D")
