@@ -15,9 +15,12 @@ from click.testing import CliRunner
 from onnxruntime.quantization import quantize_dynamic
 
 import graphferry as gf
+from graphferry import ops
 from graphferry.cli import main
+from tests.arrays import floats
 
 ROOT = Path(__file__).parents[2]
+QUANTIZER = ROOT / "build/quantizer/bin/python"
 IMAGES = np.load(ROOT / "fixtures/digits_images.npy")
 
 
@@ -69,11 +72,30 @@ def test_onnxruntime_quantizes_our_onnx():
 
 
 @pytest.mark.quantizer
+def test_ai_edge_quantizer_takes_loops_and_open_sizes():
+    def network(x):
+        features = ops.transpose(ops.conv(x, floats(5, 4, 16)), (1, 0, 2))
+        weights, start = (floats(16, 16) / 8, floats(16, 16, seed=1) / 8, floats(16)), features[0]
+        return ops.rnn(features, *weights, start, 2**31)[1]
+
+    gf.trace(network, x=gf.TensorType("float32", (None, None, 4))).save("m.tflite")
+    code = (
+        "from ai_edge_quantizer import quantizer, recipe;"
+        "tool = quantizer.Quantizer('m.tflite', recipe.dynamic_wi8_afp32());"
+        "tool.quantize().export_model('int8.tflite')"
+    )
+    subprocess.run([QUANTIZER, "-c", code], check=True)
+    x, interpreter = floats(2, 9, 4) / 20, Interpreter("int8.tflite")
+    assert np.int8 in [tensor["dtype"] for tensor in interpreter.get_tensor_details()]
+    actual = interpreter.get_signature_runner()(x=x)["output"]
+    np.testing.assert_allclose(actual, gf.load("m.tflite")(x), atol=0.05)
+
+
+@pytest.mark.quantizer
 @pytest.mark.parametrize("recipe", ["static_wi8_ai8", "dynamic_wi8_afp32"])
 def test_ai_edge_quantizer_quantizes_our_tflite(recipe):
     def run(code):
-        python = ROOT / "build/quantizer/bin/python"
-        subprocess.run([python, "-c", code.replace("static_wi8_ai8", recipe)], check=True)
+        subprocess.run([QUANTIZER, "-c", code.replace("static_wi8_ai8", recipe)], check=True)
 
     follow("TFLite", run)
     scores, dtypes = in_litert("digits_int8.tflite")

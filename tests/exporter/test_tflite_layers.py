@@ -171,6 +171,18 @@ def test_layers_become_single_operators(export, operators, open_sizes):
     assert export(LEAN[operators], x, open_sizes=open_sizes) == operators.split()
 
 
+def test_open_sizes_start_large_enough_for_the_windows(tmp_path):
+    def network(x):
+        return ops.max_pool(ops.conv(x, floats(14, 14, 3, 2), 14), (3, 3))
+
+    gf.trace(network, x=gf.TensorType("float32", (None, None, None, 3))).save(tmp_path / "m.tflite")
+    interpreter = Interpreter(str(tmp_path / "m.tflite"))
+    interpreter.allocate_tensors()
+    (x,) = interpreter.get_input_details()
+    assert x["shape"].tolist() == [1, 256, 256, 3]
+    assert x["shape_signature"].tolist() == [-1, -1, -1, 3]
+
+
 def test_float16_weights_are_dequantized_for_float32_layers(export):
     def network(x):
         w, bias = (floats(*shape).astype(x.dtype) for shape in ((3, 3, 4, 64), (64,)))

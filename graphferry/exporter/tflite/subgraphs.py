@@ -72,9 +72,9 @@ class Subgraph:
         return {field: getattr(self, field) for field in fields}
 
     def declare(self, name: str, **fields: Any) -> int:
-        """Add a tensor, whose name is made unique."""
+        """Add a tensor, whose name is made unique in the whole file, as the quantiser demands."""
         self.tensors.append(fields)
-        self.rename(len(self.tensors) - 1, name)
+        self.rename(len(self.tensors) - 1, f"{self.name}/{name}" if self.number else name)
         return len(self.tensors) - 1
 
     def rename(self, tensor: int, name: str) -> None:

@@ -18,6 +18,7 @@ from graphferry.exporter.tflite.int8 import (
     with_int8_operators,
 )
 from graphferry.exporter.tflite.lists import lists_as_tensors
+from graphferry.exporter.tflite.open_sizes import starting_shapes
 from graphferry.exporter.tflite.rules.layers import LAYERS
 from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
 from graphferry.exporter.tflite.target import to_tflite
@@ -103,6 +104,8 @@ def _tables(program: Program, graph: Graph) -> Tables:
     inputs, outputs = len(program.inputs), len(program.outputs)
     scales = (first_parameters(graph, x) for x in graph.inputs)
     main.inputs = list(map(main.define, graph.inputs, program.inputs, scales))
+    for tensor, shape in zip(main.inputs, starting_shapes(program.graph), strict=False):
+        main.tensors[tensor]["shape"] = shape
     if program.state:
         start = Subgraph(tables, "initialize")
         for name, array in program.state.items():

@@ -55,6 +55,7 @@ _COMPARISONS = {
 }
 _TOP_BIT = np.iinfo(INT64).min
 _KEEP_SIZES = (
+    "NEG",
     *("GATHER", "STRIDED_SLICE", "RESHAPE", "CONCATENATION", "CAST", "REDUCE_PROD"),
     *("MAXIMUM", "MINIMUM", "ADD", "SUB", "DIV", "FLOOR_DIV"),
 )

@@ -218,7 +218,7 @@ def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> 
     # XNNPACK and the GPU pad only with zeros, which never win after a ReLU.
     pairs = () if isinstance(geometry["padding"], str) else geometry["padding"]
     if bound is None or any(max(pair) >= size for pair, size in zip(pairs, window, strict=False)):
-        bound = lowest_finite(x.dtype)
+        bound = lowest_finite(x.dtype) if finite else -math.inf
     return _pool("MAX_POOL_2D", padded(x, sweeps, bound, geometry["ceil_mode"]), sweeps, "VALID")
 
 
