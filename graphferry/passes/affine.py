@@ -22,6 +22,8 @@ from graphferry.passes.patterns import (
 from graphferry.passes.rounding import ARITHMETIC
 
 _FOLDING = Rules()
+PADDED_CONV = Rules()
+"""For an exporter: zeros that are added to an image become the padding of its convolution."""
 _ZERO_PADDED = Call(ops.pad, "x", constant("widths"), 0, mode="constant")
 
 
@@ -64,6 +66,16 @@ def unpadded(x: Value) -> tuple[Value, Array] | None:
         return None
     widths = found["widths"].known.reshape(-1, 2)
     return None if widths.min() < 0 or widths[[0, -1]].any() else (found["x"], widths[1:-1])
+
+
+@PADDED_CONV.on(Call(ops.conv, Named("x", Call(ops.pad)), "weights"))
+def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
+    attrs, inner = found["root"].node.attrs, unpadded(found["x"])
+    if inner is None or attrs["padding"] in ("same_upper", "same_lower"):
+        return None
+    padding = inner[1] + (0 if attrs["padding"] == "valid" else attrs["padding"])
+    x, weights = rewriter.new(inner[0]), rewriter.new(found["weights"])
+    return ops.conv(x, weights, **{**attrs, "padding": padding})
 
 
 @_FOLDING.on(Either(*(Call(op, Sole("x"), constant("operand")) for op in ARITHMETIC)))

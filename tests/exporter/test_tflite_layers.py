@@ -150,6 +150,9 @@ LEAN = {
     "CONV_2D PAD MAX_POOL_2D": lambda x: ops.max_pool(
         ops.relu(conv(x)), (3, 3), 2, 1, [(1, 1)] * 2
     ),
+    "DEPTHWISE_CONV_2D": lambda x: ops.conv(
+        ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], 0), W[:, :, :1], groups=4
+    ),
     "FULLY_CONNECTED": lambda x: ops.clip(x @ DENSE + BIAS, -1, 1),
     "FULLY_CONNECTED BATCH_MATMUL SOFTMAX": lambda x: ops.softmax(
         x @ DENSE @ ops.matrix_transpose(x)
@@ -167,7 +170,7 @@ LEAN = {
 @pytest.mark.parametrize("operators", LEAN)
 @pytest.mark.parametrize("open_sizes", [False, True])
 def test_layers_become_single_operators(export, operators, open_sizes):
-    x = image(2, 8 if "DEPTH" in operators else 4)
+    x = image(2, 8 if "TO_SPACE" in operators else 4)
     assert export(LEAN[operators], x, open_sizes=open_sizes) == operators.split()
 
 

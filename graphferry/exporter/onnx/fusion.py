@@ -13,7 +13,7 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, composite, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT16, FLOAT32
 from graphferry.ops.rules import normalize_axes
-from graphferry.passes.affine import biased, unpadded
+from graphferry.passes.affine import PADDED_CONV, biased
 from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, Sole, constant
 from graphferry.passes.raising.arithmetic import arithmetic_rules
 
@@ -74,22 +74,12 @@ def raise_to_operators(graph: Graph, opset: int) -> Graph:
 
 def fuse_layers(graph: Graph) -> Graph:
     """While channels are last: zero padding and biases go into convolutions and products."""
-    return _LAYERS.apply(graph, folds_weights=True)
+    return (PADDED_CONV + _LAYERS).apply(graph, folds_weights=True)
 
 
 def fuse_channels_first(graph: Graph) -> Graph:
     """Once transposes have sunk: global pooling, and the batch norms that were not folded."""
     return _CHANNELS_FIRST.apply(graph, folds_weights=True)
-
-
-@_LAYERS.on(Call(ops.conv, Named("x", Call(ops.pad)), "weights"))
-def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
-    attrs, inner = found["root"].node.attrs, unpadded(found["x"])
-    if inner is None or attrs["padding"] in ("same_upper", "same_lower"):
-        return None
-    padding = inner[1] + (0 if attrs["padding"] == "valid" else attrs["padding"])
-    x, weights = rewriter.new(inner[0]), rewriter.new(found["weights"])
-    return ops.conv(x, weights, **{**attrs, "padding": padding})
 
 
 _A, _B = (Named(name).where(lambda x: x.rank == 2) for name in "ab")

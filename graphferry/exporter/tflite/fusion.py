@@ -11,7 +11,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Graph, Node, Op, TensorType, Value, composite, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT16, FLOAT32
-from graphferry.passes.affine import is_per_channel
+from graphferry.passes.affine import PADDED_CONV, is_per_channel
 from graphferry.passes.patterns import (
     Call,
     Either,
@@ -29,7 +29,7 @@ from graphferry.passes.rounding import Rounding
 ACTIVATIONS = {"NONE": (-math.inf, math.inf), "RELU": (0, math.inf)}
 ACTIVATIONS |= {"RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 """The range to which each fused activation clips."""
-_PRODUCTS = (ops.conv, ops.conv_transpose, ops.matmul)
+_PRODUCTS: tuple[Op, ...] = (ops.conv, ops.conv_transpose, ops.matmul)
 ARITHMETIC = {ops.add: "ADD", ops.subtract: "SUB", ops.multiply: "MUL"}
 
 
@@ -50,7 +50,7 @@ def prelu(x: Value, slope: Value, /) -> Value:
 
 def fuse(graph: Graph) -> Graph:
     """A simplified `graph`, with biases and activations in the layers before them."""
-    graph = _in_float32(graph)
+    graph = PADDED_CONV.apply(_in_float32(graph), folds_weights=True)
     raising = arithmetic_rules(
         graph, lambda op, found: op in (ops.gelu, ops.hard_swish) and _is_float32(found["root"])
     )

@@ -120,8 +120,8 @@ def _computed(y: Value, wanted: Quantization) -> Value | None:
 
 def _levels(x: Value) -> Quantized | None:
     """The int8 tensor that the float `x` stands for exactly, if there is one."""
-    if (node := made_by(x, "DEQUANTIZE")) and node.inputs[0].dtype == INT8:
-        return Quantized(node.inputs[0], operator_of(node).reads[0])
+    if (node := made_by(x, "DEQUANTIZE")) and (read := operator_of(node).reads[0]):
+        return Quantized(node.inputs[0], read) if node.inputs[0].dtype == INT8 else None
     if not (node := made_by(x, *_MOVING)) or not (first := _levels(node.inputs[0])):
         return None
     parameters, operands = first.quantization, {node.inputs[0]: first}

@@ -53,7 +53,10 @@ def matmul(
         return _of_matrices(_summed_products, a, b)
     if not _is_dense(a, b):
         return _of_matrices(batch_matmul, a, b)
-    options = {"keep_num_dims": a.rank != 2, "fused_activation_function": activation}
+    options: dict[str, Any] = {
+        "keep_num_dims": a.rank != 2,
+        "fused_activation_function": activation,
+    }
     # Without a bias, the operator needs a later version.
     bias = ops.broadcast_to(ops.zero(FLOAT32), [b.dims[1]]) if bias is None else bias
     weights = ops.transpose(b, (1, 0))
@@ -114,6 +117,6 @@ def elu(x: Value, alpha: float) -> Value:
 
 
 @to_tflite(ops.lrn)
-def lrn(x: Value, size: int, **constants: float) -> Value:
+def lrn(x: Value, size: int, **constants: Any) -> Value:
     only_if(size % 2 and x.rank == 4 and not is_empty(x))
     return node("LOCAL_RESPONSE_NORMALIZATION", x, radius=size // 2, **constants)

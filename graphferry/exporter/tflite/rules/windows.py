@@ -34,7 +34,7 @@ from graphferry.passes.patterns import Call
 _GROUPED_CONV_VERSION = 6
 
 
-def _steps(sweeps: Sequence[Sweep], **spellings: str) -> dict[str, int]:
+def _steps(sweeps: Sequence[Sweep], **spellings: str) -> dict[str, Any]:
     """Options for fields of `Sweep`, by their spellings, in which "{}" is the axis's letter."""
     return {
         spelling.format(letter): getattr(sweep, field)
@@ -234,19 +234,19 @@ def avg_pool(x: Value, window: Sequence[int], count_include_pad: bool, **geometr
     )
 
 
-_BILINEAR = {
+_BILINEAR: dict[str, dict[str, Any]] = {
     "asymmetric": {},
     "half_pixel": {"half_pixel_centers": True},
     "align_corners": {"align_corners": True},
 }
-_NEAREST = {
+_NEAREST: dict[tuple[str, str], dict[str, Any]] = {
     ("asymmetric", "floor"): {},
     ("half_pixel_unshifted", "floor"): {"half_pixel_centers": True},
     ("align_corners", "half_up"): {"align_corners": True},
 }
 
 
-def _nearest_options(x: Value, sizes: Value, form: tuple[str, str]) -> dict[str, bool] | None:
+def _nearest_options(x: Value, sizes: Value, form: tuple[str, str]) -> dict[str, Any] | None:
     """For known sizes, another form may pick the same pixels, as all do for a whole factor."""
     pairs = list(zip(x.dims[1:3], sizes.entries() or (None, None), strict=True))
     if form in _NEAREST or any(None in pair for pair in pairs):
