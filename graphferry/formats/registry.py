@@ -185,7 +185,7 @@ register(
         [],
         holds("SavedModel"),
         Lazy("importer.tensorflow.meta_graph:SavedModelSource"),
-        write=Lazy("exporter.tensorflow.files:write_saved_model"),
+        write=Lazy("exporter.tensorflow.saved_model:write_saved_model"),
         markers=["saved_model.pb", "saved_model.pbtxt"],
         locate=Lazy("formats.tensorflow.folders:saved_model_file"),
         **_TENSORFLOW,

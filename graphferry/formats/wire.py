@@ -143,10 +143,14 @@ def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
 
 def _field_start(number: int, length: int) -> bytes:
     """The tag and the length of a field that holds bytes or a message, as two varints."""
-    start = bytearray()
-    for value in (number << 3 | _DELIMITED, length):
+    return varints(number << 3 | _DELIMITED, length)
+
+
+def varints(*values: int) -> bytes:
+    encoded = bytearray()
+    for value in values:
         while value > 127:
-            start.append(value & 127 | 128)
+            encoded.append(value & 127 | 128)
             value >>= 7
-        start.append(value)
-    return bytes(start)
+        encoded.append(value)
+    return bytes(encoded)

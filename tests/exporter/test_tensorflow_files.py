@@ -1,5 +1,7 @@
 """The names, signatures and checks of the frozen graphs and SavedModels that are written."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -32,8 +34,9 @@ def run_in_session(folder, feeds):
 
 
 def run_as_function(folder, feeds):
-    loaded = tf.saved_model.load(str(folder))
-    results = loaded.signatures["serving_default"](**{k: tf.constant(x) for k, x in feeds.items()})
+    signature = tf.saved_model.load(str(folder)).signatures["serving_default"]
+    gc.collect(1)
+    results = signature(**{k: tf.constant(x) for k, x in feeds.items()})
     return {key: y.numpy() for key, y in results.items()}
 
 
@@ -89,7 +92,7 @@ def test_a_frozen_graph_keeps_the_names_that_it_can(tmp_path):
     assert_close(loaded.run({"a": X, "b": X, "c_d": X})["y:1"], X * X)
 
 
-@pytest.mark.parametrize("run", [run_in_session, run_on_core])
+@LOADERS
 def test_defaults_and_state_need_not_be_fed(run, tmp_path):
     model = model_of(lambda x, n: [x * n, n + 1], defaults={"x": X}, state={"count": X + 5})
     written = save(model.program, tmp_path / "saved", Options("saved_model"))
@@ -102,7 +105,7 @@ def test_defaults_and_state_need_not_be_fed(run, tmp_path):
 def test_a_broadcast_constant_stays_small(tmp_path):
     wide = np.broadcast_to(X[0], (10_000, 3)).copy()
     model_of(lambda x: [ops.concat(x, wide)]).save(tmp_path / "saved", format="saved_model")
-    assert (tmp_path / "saved" / "saved_model.pb").stat().st_size < 2000
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) < wide.nbytes / 20
     assert_close(run_in_session(tmp_path / "saved", {"x": X})["y"], np.concatenate([X, wide]))
 
 

@@ -169,10 +169,17 @@ def _softmax(form: Form, x: Value, /, axis: int = -1) -> Any:
     return ops.move_axis(node(form.op_type, last, axis=-1, result=last), -1, axis)
 
 
-@before(13, "Resize")
-def _resize(form: Form, x: Value, *others: Value | None, **attrs: Any) -> Any:
-    """An input that is left out has to be an empty tensor."""
-    return form(x, *(np.zeros(0, FLOAT32) if v is None else v for v in others), **attrs)
+@before(14, "Resize")
+def _resize(form: Form, x: Value, roi: Any, scales: Any, sizes: Any = None, /, **attrs: Any) -> Any:
+    """An input that is left out has to be an empty tensor, before opset 13."""
+    if roi is not None:
+        return None
+    if sizes is not None and not sizes.is_constant:
+        # ONNX's inference must know their number, and in a subgraph it reads no outer constant.
+        count = node("Constant", value=np.array([x.ndim], INT64), result=TensorType(INT64, (1,)))
+        sizes = node("Reshape", sizes, count, result=sizes)
+    nothing = np.zeros(0, FLOAT32)
+    return form(x, nothing, nothing if scales is None else scales, sizes, **attrs)
 
 
 @before(14, "Reshape")
@@ -209,9 +216,9 @@ def _extreme(form: Form, a: Value, b: Value | None = None, /) -> Any:
     """They take only floats. With one input, the node is a barrier and has to stay a node."""
     if is_float(a.dtype):
         return None
-    b = a if b is None else b
-    is_first = a > b if form.op_type == "Max" else a < b
-    return node("Where", is_first, a, b, result=[form.result])
+    if b is None:
+        return node("Where", a > a, a, a, result=a)
+    return ops.select(a > b if form.op_type == "Max" else a < b, a, b)
 
 
 @before(18, "BitwiseNot")

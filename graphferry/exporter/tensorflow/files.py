@@ -1,9 +1,9 @@
-"""Writing a program as a frozen GraphDef or as a SavedModel."""
+"""Writing a program as a frozen GraphDef, and the steps that a SavedModel shares with that."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,11 +21,11 @@ from graphferry.exporter.unused_inputs import (
     with_unused_inputs,
 )
 from graphferry.formats.payloads import Payloads
-from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_VERSION
+from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.schema import message
-from graphferry.formats.tensorflow.tensors import encode_dtype, encode_shape
 from graphferry.formats.wire import Encoded
-from graphferry.graph import Graph, Program, TensorType, Type, constant
+from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
+from graphferry.graph.dtypes import Array
 from graphferry.graph.feeds import spelling
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
@@ -34,58 +34,36 @@ from graphferry.runtime.precision import widen_float_chains
 _PORTED = re.compile(r"(.+):(0|[1-9][0-9]{0,2})")
 
 
-class _End(NamedTuple):
-    """An input or an output, as it was written."""
+class Exported(NamedTuple):
+    """A program in TensorFlow's nodes. Its state has become inputs and outputs like the others."""
 
-    tensor: str
-    type: TensorType
-
-
-class _Ends(NamedTuple):
-    inputs: dict[str, _End]
-    outputs: dict[str, _End]
+    graph: Graph
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    defaults: dict[str, Array]
     carried: dict[str, str]
+    """For each output that holds new state, the input that takes it."""
     notes: list[str]
-    payloads: Payloads
 
 
 def write_graph_def(program: Program, path: Path, float16: bool = False) -> Written:
-    graph_def = message("GraphDef")()
-    ends = _fill(graph_def, program, float16)
-    _write(graph_def, ends.payloads, path)
-    inputs, outputs = _renamed(ends.inputs), _renamed(ends.outputs)
+    check_size(program)
+    exported = export_program(program, float16)
+    graph_def = message("GraphDef")(versions={"producer": GRAPH_DEF_VERSION})
+    writer = Writer(graph_def.node, graph_def.library)
+    ends = write_ends(writer, exported, lambda: writer.write(exported.graph))
+    write_message(graph_def, writer.payloads, path)
+    inputs, outputs = map(_renamed, ends)
     notes = [
         f"the {role} {name!r} is named {tensor!r} in the file"
         for role, renamed in (("input", inputs), ("output", outputs))
         for name, tensor in renamed.items()
     ]
-    carried = {outputs.get(y, y): inputs.get(x, x) for y, x in ends.carried.items()}
-    return Written(inputs, outputs, carried=carried, notes=[*ends.notes, *notes])
+    carried = {outputs.get(y, y): inputs.get(x, x) for y, x in exported.carried.items()}
+    return Written(inputs, outputs, carried=carried, notes=[*exported.notes, *notes])
 
 
-def write_saved_model(program: Program, path: Path, float16: bool = False) -> Written:
-    """`path` is the folder to create. The signature's keys are the program's own names."""
-    saved_model = message("SavedModel")(saved_model_schema_version=1)
-    meta_graph = saved_model.meta_graphs.add(
-        meta_info_def={
-            "tags": ["serve"],
-            "tensorflow_version": TENSORFLOW_VERSION,
-            "stripped_default_attrs": True,
-        }
-    )
-    ends = _fill(meta_graph.graph_def, program, float16)
-    signature = message("SignatureDef")(
-        method_name="tensorflow/serving/predict",
-        inputs=_tensor_infos(ends.inputs),
-        outputs=_tensor_infos(ends.outputs),
-    )
-    meta_graph.signature_def["serving_default"].CopyFrom(signature)
-    (path / "variables").mkdir(parents=True)
-    _write(saved_model, ends.payloads, path / "saved_model.pb")
-    return Written(carried=ends.carried, notes=ends.notes)
-
-
-def _write(proto: Any, payloads: Payloads, path: Path) -> None:
+def write_message(proto: Any, payloads: Payloads, path: Path) -> None:
     try:
         encoded = Encoded(proto, payloads)
     except EncodeError:
@@ -95,21 +73,11 @@ def _write(proto: Any, payloads: Payloads, path: Path) -> None:
     encoded.write(path)
 
 
-def _renamed(ends: Mapping[str, _End]) -> dict[str, str]:
-    return {name: end.tensor for name, end in ends.items() if end.tensor not in (name, f"{name}:0")}
+def _renamed(ends: Mapping[str, str]) -> dict[str, str]:
+    return {name: tensor for name, tensor in ends.items() if tensor not in (name, f"{name}:0")}
 
 
-def _tensor_infos(ends: Mapping[str, _End]) -> dict[str, Any]:
-    return {
-        key: message("TensorInfo")(
-            name=tensor, dtype=encode_dtype(type.dtype), tensor_shape=encode_shape(type.shape)
-        )
-        for key, (tensor, type) in ends.items()
-    }
-
-
-def _fill(graph_def: Any, program: Program, float16: bool) -> _Ends:
-    check_size(program)
+def export_program(program: Program, float16: bool) -> Exported:
     program = with_unused_inputs(with_optional_as_tensors(program), _is_passable)
     inputs, outputs = list(program.inputs), list(program.outputs)
     notes = dropped_input_notes(program)
@@ -125,33 +93,42 @@ def _fill(graph_def: Any, program: Program, float16: bool) -> _Ends:
         )
     _check_ends([*inputs, *outputs], program)
     graph = _translated(program, float16)
-    graph_def.versions.producer = GRAPH_DEF_VERSION
-    writer = Writer(graph_def.node, graph_def.library)
-    ends = _Ends({}, {}, carried, notes, writer.payloads)
+    return Exported(
+        graph,
+        dict(zip(inputs, graph.inputs, strict=True)),
+        dict(zip(outputs, graph.outputs, strict=True)),
+        defaults,
+        carried,
+        notes,
+    )
 
+
+def write_ends(
+    writer: Writer, exported: Exported, compute: Callable[[], None]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Add the inputs and outputs around the nodes that `compute` adds, and give their tensors."""
+    inputs, outputs = {}, {}
     # The ends choose their names before any other node does.
-    placeholders = [writer.names.claim(name.removesuffix(":0")) for name in inputs]
-    groups = [(writer.names.claim(stem), ports) for stem, ports in _by_node(outputs)]
-    for name, node_name, value in zip(inputs, placeholders, graph.inputs, strict=True):
-        given = [writer.tensor(constant(defaults[name]))] if name in defaults else []
+    placeholders = [writer.names.claim(name.removesuffix(":0")) for name in exported.inputs]
+    groups = [(writer.names.claim(stem), ports) for stem, ports in _by_node([*exported.outputs])]
+    for (name, value), node_name in zip(exported.inputs.items(), placeholders, strict=True):
+        default = exported.defaults.get(name)
+        given = [] if default is None else [writer.tensor(constant(default))]
         op_type = "PlaceholderWithDefault" if given else "Placeholder"
         writer.add(op_type, node_name, given, {"dtype": value.dtype, "shape": value.shape})
-        writer.tensors[value] = node_name
-        ends.inputs[name] = _End(f"{node_name}:0", value.tensor)
-    writer.write(graph)
-    results = dict(zip(outputs, graph.outputs, strict=True))
+        writer.tensors[value], inputs[name] = node_name, f"{node_name}:0"
+    compute()
     for node_name, ports in groups:
         # A port that is no output still has to hold something.
         spare = next(iter(ports.values()))
-        values = [results[ports.get(port, spare)] for port in range(max(ports) + 1)]
+        values = [exported.outputs[ports.get(port, spare)] for port in range(max(ports) + 1)]
         edges = [*map(writer.tensor, values), *(f"^{effect}" for effect in writer.effects)]
         if len(values) == 1:
             writer.add("Identity", node_name, edges, {"T": values[0].dtype})
         else:
             writer.add("IdentityN", node_name, edges, {"T": [value.dtype for value in values]})
-        for port, name in ports.items():
-            ends.outputs[name] = _End(f"{node_name}:{port}", results[name].tensor)
-    return ends
+        outputs |= {name: f"{node_name}:{port}" for port, name in ports.items()}
+    return inputs, outputs
 
 
 def _unused(name: str, taken: Sequence[str]) -> str:

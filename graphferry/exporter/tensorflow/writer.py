@@ -12,11 +12,12 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.tensorflow.nodes import is_storage_only, is_supported, stored_as
+from graphferry.exporter.tensorflow.variables import is_weight
 from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import Function, encode_attr, encode_dtype
 from graphferry.graph import Graph, Node, OptionalType, Program, TensorType, Value, constant
-from graphferry.graph.dtypes import BOOL, INT64, STRING, Array, dtype_name
+from graphferry.graph.dtypes import BOOL, INT64, STRING, Array, DType, dtype_name
 
 MOST_BYTES = 2**31 - 1
 """The size of the largest protocol buffer."""
@@ -26,7 +27,7 @@ _FEW_ELEMENTS = 256
 def too_large() -> GraphFerryError:
     return GraphFerryError(
         "the model is over 2 GB, which is more than a TensorFlow graph can hold; "
-        "write it as .onnx or .ferry, or in parts with --output and --cut"
+        "write it with --format saved_model, as .onnx or .ferry, or in parts with --output and --cut"
     )
 
 
@@ -69,6 +70,8 @@ class Writer:
         self.payloads: Payloads = parent.payloads if parent else Payloads()
         """The large constants, for which the nodes hold tokens."""
         self.constant_bytes = 0
+        self.passes_weights: bool = bool(parent and parent.passes_weights)
+        """Whether weights are variables, which branches and loops then take as parameters."""
 
     @property
     def root(self) -> Writer:
@@ -94,43 +97,46 @@ class Writer:
             return [f"{name}:{port}" if port else name for port in range(len(ports))]
         return [f"{name}:{port}" for port in ports]
 
-    def _add_inner(self, op_type: str, inputs: Sequence[str], **attrs: Any) -> str:
+    def add_inner(self, op_type: str, inputs: Sequence[str], **attrs: Any) -> str:
         return self.add(op_type, self.names.claim(op_type), inputs, attrs)[0]
 
     def tensor(self, value: Value) -> str:
         if value not in self.tensors:
-            self.tensors[value] = self._constant(value.known)
+            self.tensors[value] = self._constant(value.known, value.name)
         return self.tensors[value]
 
-    def _constant(self, array: Array) -> str:
+    def _constant(self, array: Array, name: str | None = None) -> str:
         if not is_supported(array.dtype):
             raise GraphFerryError(
                 f"TensorFlow cannot compute with {dtype_name(array.dtype)}; write .onnx or .ferry"
             )
         if not is_storage_only(array.dtype) and (unit := _repeated_unit(array)).size < array.size:
             repeats = np.array(array.shape, INT64) // unit.shape
-            inputs = [self._constant(unit), self._constant(repeats)]
-            return self._add_inner("Tile", inputs, T=array.dtype, Tmultiples=INT64)
+            inputs = [self._constant(unit, name), self._constant(repeats)]
+            return self.add_inner("Tile", inputs, T=array.dtype, Tmultiples=INT64)
+        return self._stored(array, name)
+
+    def _stored(self, array: Array, name: str | None) -> str:
         self.root.constant_bytes += (
             sum(map(len, array.flat)) if array.dtype == STRING else array.nbytes
         )
         if self.root.constant_bytes > MOST_BYTES:
             raise too_large()
-        return self._add_inner("Const", [], value=array, dtype=array.dtype)
+        return self.add_inner("Const", [], value=array, dtype=array.dtype)
 
     def _held_as(self, value: Value, slot: Value) -> str:
         """`value`, wrapped if it joins a `slot` that may be absent."""
         if isinstance(value.type, OptionalType) or not isinstance(slot.type, OptionalType):
             return self.tensor(value)
         inputs = [self.tensor(value)]
-        return self._add_inner("OptionalFromValue", inputs, Toutput_types=_dtypes([value]))
+        return self.add_inner("OptionalFromValue", inputs, Toutput_types=_dtypes([value]))
 
     def _truth(self, value: Value) -> str:
         """TensorFlow takes any tensor but a scalar as true unless it is empty."""
         if value.rank == 0:
             return self.tensor(value)
         inputs = [self.tensor(value), self.tensor(constant([], INT64))]
-        return self._add_inner("Reshape", inputs, T=BOOL, Tshape=INT64)
+        return self.add_inner("Reshape", inputs, T=BOOL, Tshape=INT64)
 
     def write(self, graph: Graph) -> None:
         """Add the nodes of `graph`, whose inputs must be in `tensors`."""
@@ -150,30 +156,36 @@ class Writer:
             if node.has_effect:
                 self.effects.append(name)
 
+    def _weights_in(self, node: Node) -> list[Value]:
+        """The constants of its subgraphs that are variables, which it has to be given."""
+        constants = (x for graph in node.subgraphs for x in graph.constants())
+        return [x for x in dict.fromkeys(constants) if self.passes_weights and is_weight(x.known)]
+
     def _if(self, node: Node) -> tuple[list[str], dict[str, Any]]:
-        predicate, *captures = node.inputs
+        weights = self._weights_in(node)
+        predicate, *captures = *node.inputs, *weights
         then, otherwise = (branch.graph for branch in node.regions)
         return [self._truth(predicate), *map(self.tensor, captures)], {
             "Tcond": BOOL,
             "Tin": _dtypes(captures),
             "Tout": _dtypes(node.outputs),
             "then_branch": self._function(
-                then, [*then.inputs, *_stand_ins(otherwise.inputs)], node.outputs
+                then, [*then.inputs, *_stand_ins(otherwise.inputs), *weights], node.outputs
             ),
             "else_branch": self._function(
-                otherwise, [*_stand_ins(then.inputs), *otherwise.inputs], node.outputs
+                otherwise, [*_stand_ins(then.inputs), *otherwise.inputs, *weights], node.outputs
             ),
             "output_shapes": _shapes(node.outputs),
         }
 
     def _while(self, node: Node) -> tuple[list[str], dict[str, Any]]:
         """TensorFlow's loops have no captures, so those become state that never changes."""
-        test, body = node.regions
-        state = [*body.state, *_stand_ins(test.captures(node.inputs)), *body.captured]
+        (test, body), weights = node.regions, self._weights_in(node)
+        state = [*body.state, *_stand_ins(test.captures(node.inputs)), *body.captured, *weights]
         unread = _stand_ins(body.captures(node.inputs))
-        return list(map(self._held_as, node.inputs, state)), {
+        return list(map(self._held_as, [*node.inputs, *weights], state)), {
             "T": _dtypes(state),
-            "cond": self._function(test.graph, [*test.graph.inputs, *unread], None),
+            "cond": self._function(test.graph, [*test.graph.inputs, *unread, *weights], None),
             "body": self._function(body.graph, state, state),
             "output_shapes": _shapes(state),
         }
@@ -185,32 +197,45 @@ class Writer:
 
         Any beyond the outputs of `graph` are parameters, and are passed on as they are.
         """
-        function = self.library.function.add()
-        signature = function.signature
-        signature.name = f"function_{len(self.library.function)}"
-        signature.is_stateful = any(node.has_effect or node.is_random for node in graph.nodes)
-        inner = Writer(function.node_def, self.library, self)
-        for position, value in enumerate(parameters):
-            inner.tensors[value] = name = inner.names.claim(f"input_{position}")
-            signature.input_arg.add(name=name, type=encode_dtype(stored_as(value.type)))
+        inner = FunctionWriter(self, f"function_{len(self.library.function) + 1}")
+        inner.signature.is_stateful = any(node.has_effect or node.is_random for node in graph.nodes)
+        inner.tensors |= {value: inner.parameter(stored_as(value.type)) for value in parameters}
         inner.write(graph)
-        after = [f"^{name}" for name in inner.effects]
         if slots is None:
             results = [inner._truth(graph.outputs[0])]
         else:
             results = list(
                 map(inner._held_as, [*graph.outputs, *slots[len(graph.outputs) :]], slots)
             )
-        for position, (tensor, dtype) in enumerate(
-            zip(results, _dtypes(slots or graph.outputs), strict=True)
-        ):
-            name = inner.names.claim(f"output_{position}")
-            signature.output_arg.add(name=name, type=encode_dtype(dtype))
-            function.ret[name] = inner._add_inner("Identity", [tensor, *after], T=dtype)
-        for name in inner.effects:
-            signature.control_output.append(name)
-            function.control_ret[name] = name
-        return Function(signature.name)
+        return inner.finish(results, _dtypes(slots or graph.outputs))
+
+
+class FunctionWriter(Writer):
+    """Adds a function to the library of `parent`."""
+
+    def __init__(self, parent: Writer, name: str) -> None:
+        self.function = parent.library.function.add(signature={"name": name})
+        self.signature = self.function.signature
+        super().__init__(self.function.node_def, parent.library, parent)
+
+    def parameter(self, dtype: DType | str) -> str:
+        name = self.names.claim(f"input_{len(self.signature.input_arg)}")
+        self.signature.input_arg.add(name=name, type=encode_dtype(dtype))
+        return name
+
+    def must_run(self, name: str) -> None:
+        self.signature.control_output.append(name)
+        self.function.control_ret[name] = name
+
+    def finish(self, results: Sequence[str], dtypes: Sequence[DType | str]) -> Function:
+        after = [f"^{name}" for name in self.effects]
+        for position, (tensor, dtype) in enumerate(zip(results, dtypes, strict=True)):
+            name = self.names.claim(f"output_{position}")
+            self.signature.output_arg.add(name=name, type=encode_dtype(dtype))
+            self.function.ret[name] = self.add_inner("Identity", [tensor, *after], T=dtype)
+        for name in self.effects:
+            self.must_run(name)
+        return Function(self.signature.name)
 
 
 def _count(arg: Any, attrs: Mapping[str, Any]) -> int:

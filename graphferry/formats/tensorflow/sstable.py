@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import google_crc32c
 
 from graphferry.errors import GraphFerryError
 from graphferry.formats.tensorflow.tensors import read_varint
+from graphferry.formats.wire import varints
 from graphferry.graph.dtypes import Array
 
 MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 """The last bytes of a table."""
 _FOOTER_BYTES = 48
+_TRAILER_BYTES = 5
 _UNCOMPRESSED, _SNAPPY = 0, 1
 _MOST_SNAPPY_RATIO = 22
 """Three bytes copy at most 64."""
 
 
 def masked_crc(data: bytes | Array) -> int:
-    crc = google_crc32c.value(data)
+    return masked(google_crc32c.value(data))
+
+
+def masked(crc: int) -> int:
+    """A checksum as it is stored."""
     return int(((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
@@ -38,11 +44,33 @@ def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield from _pairs(_block(data, handle))
 
 
+def encode_table(rows: Mapping[bytes, bytes]) -> bytes:
+    """One block of rows, an empty one of metadata, and an index that lists the first."""
+    data, metadata = _encoded_block(rows), _encoded_block({})
+    index = _encoded_block({max(rows): varints(0, len(data) - _TRAILER_BYTES)})
+    handles = varints(
+        *(len(data), len(metadata) - _TRAILER_BYTES),
+        *(len(data) + len(metadata), len(index) - _TRAILER_BYTES),
+    )
+    return data + metadata + index + handles.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+
+
+def _encoded_block(rows: Mapping[bytes, bytes]) -> bytes:
+    """No key shares a prefix with the one before it, so a search can start at any row."""
+    block, starts = bytearray(), []
+    for key, value in sorted(rows.items()):
+        starts.append(len(block))
+        block += varints(0, len(key), len(value)) + key + value
+    starts = starts or [0]
+    block += struct.pack(f"<{len(starts) + 1}IB", *starts, len(starts), _UNCOMPRESSED)
+    return bytes(block) + struct.pack("<I", masked_crc(bytes(block)))
+
+
 def _block(data: bytes, handle: bytes) -> bytes:
     """The contents of the block whose offset and size `handle` gives."""
     start, position = read_varint(handle, 0)
     stop = start + read_varint(handle, position)[0]
-    block, trailer = data[start:stop], data[stop : stop + 5]
+    block, trailer = data[start:stop], data[stop : stop + _TRAILER_BYTES]
     if len(block) < 4 or trailer[1:] != struct.pack("<I", masked_crc(block + trailer[:1])):
         raise damaged("a checksum in its index is wrong")
     if trailer[0] == _UNCOMPRESSED:
