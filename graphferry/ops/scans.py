@@ -181,9 +181,23 @@ def stack_rows(rows: Sequence[Array], row: TensorType, reverse: bool) -> Array:
 
 
 @scan_op.define_decomposition
-def _as_while(
-    count: Value, *inputs: Value, body: Graph, carried: int, sliced: int, reverse: bool
+def _as_while(count: Value, *inputs: Value, **attrs: Any) -> tuple[Value, ...]:
+    def blank(length: Value, row: Value) -> Value:
+        return ops.sequence_resize(ops.sequence_empty(dtype=row.dtype), length)
+
+    return scan_by_lists(blank, count, *inputs, **attrs)
+
+
+def scan_by_lists(
+    blank: Callable[[Value, Value], Value],
+    count: Value,
+    *inputs: Value,
+    body: Graph,
+    carried: int,
+    sliced: int,
+    reverse: bool,
 ) -> tuple[Value, ...]:
+    """A scan as a `while`. `blank(count, row)` makes the list that it fills for a stacked output."""
     count = ops.maximum(ops.cast(ops.scalar(count), INT64), 0)
     step, rows = scan_step(inline, inputs, body, carried, sliced), body.outputs[carried:]
 
@@ -197,6 +211,6 @@ def _as_while(
         y = ops.sequence_stack(items, [size or 0 for size in row.shape or ()])
         return ops.ensure_shape(y, y.shape and (*(count.entries() or ()), *y.shape[1:]))
 
-    blanks = [ops.sequence_resize(ops.sequence_empty(dtype=y.dtype), count) for y in rows]
+    blanks = [blank(count, y) for y in rows]
     final = ops.repeat(count, advance, [*inputs[:carried], *blanks])
     return (*final[:carried], *map(stacked, final[carried:], rows))

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 import graphferry as gf
 from graphferry import ops
@@ -146,3 +147,31 @@ def test_awkward_keys_load_and_save_again(has_default, tmp_path):
     results = run_in_session(again, dict(zip(keys, feeds.values(), strict=True)))
     for name, y in expected.items():
         assert_close(results[name], y)
+
+
+def _running_state(x):
+    first = ops.broadcast_to(ops.zero(x.dtype), ops.shape_of(x)[1:])
+    return ops.scan(lambda h, row: ([y := ops.tanh(h[0] @ W + row[0])], [y]), [first], [x])[1][0]
+
+
+def _halved(x):
+    return ops.reshape(x, [ops.size_of(x, 0) // 2, -1])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: ops.concat(x[1:, :, 1:], x[::-1, :, :2]), (None, 2, 3)),
+        (lambda x: x * (ops.erf(x / 2**0.5) + 1) * 0.5, (None, 2, 3)),
+        (_running_state, (4, 2, 3)),
+        (_running_state, (None, None, 3)),
+        (_halved, (None, 2, 3)),
+        (lambda x: ops.conv(x, floats(2, 3, 5), strides=(2,)), (None, None, 3)),
+    ],
+    ids=["slices", "gelu", "list", "open list", "divided size", "open convolution"],
+)
+def test_tensorflows_tflite_converter_takes_the_file(function, shape, saved):
+    model, x = model_of(lambda x: [function(x)], type=TensorType("float32", shape)), floats(4, 2, 3)
+    content = tf.lite.TFLiteConverter.from_saved_model(saved(model)).convert()
+    run = Interpreter(model_content=content).get_signature_runner("serving_default")
+    assert_close(run(x=x)["y"], model(x))

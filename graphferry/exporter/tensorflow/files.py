@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import EncodeError
 
+from graphferry import ops
 from graphferry.errors import printable
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation, end_refusal
@@ -24,11 +25,13 @@ from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.schema import message
 from graphferry.formats.wire import Encoded
-from graphferry.graph import Graph, Program, TensorType, Type, Value, constant
-from graphferry.graph.dtypes import Array
+from graphferry.graph import Graph, Op, Program, TensorType, Type, Value, constant
+from graphferry.graph.dtypes import FLOAT32, Array
 from graphferry.graph.feeds import spelling
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify
+from graphferry.passes.patterns import Match
+from graphferry.passes.raising.arithmetic import arithmetic_rules
 from graphferry.runtime.precision import widen_float_chains
 
 _PORTED = re.compile(r"(.+):(0|[1-9][0-9]{0,2})")
@@ -160,10 +163,16 @@ def _check_ends(names: Sequence[str], program: Program) -> None:
             )
 
 
+def _is_exact_gelu(op: Op, found: Match) -> bool:
+    """The TFLite converter has no Erf, and takes it only within its own spelling of GELU."""
+    return op is ops.gelu and "cubic" not in found and found["root"].dtype == FLOAT32
+
+
 def _translated(program: Program, float16: bool) -> Graph:
     translation = Translation(exports, program)
     graph = simplify(program.graph, keep=exports.load().rules, decompresses=False)
     graph = widen_float_chains(fold_empty_results(graph))
+    graph = arithmetic_rules(graph, _is_exact_gelu).apply(graph, folds_weights=True)
     graph = translation.apply(guard_against_grappler(graph))
     translation.check()
     return translation.apply(with_float16_weights(graph)) if float16 else graph

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.targets import Inexpressible, made_by, only_if
@@ -27,6 +29,10 @@ from graphferry.graph.dtypes import (
 from graphferry.graph.types import broadcast_shapes, static_size
 
 MOST_BROADCAST_AXES = 5
+_KEEP_A_SIZE_SMALL = (
+    *("GatherV2", "StridedSlice", "ExpandDims", "Squeeze", "Reshape", "Cast"),
+    *("AddV2", "Sub", "Maximum", "Minimum", "FloorDiv", "TruncateDiv", "Neg"),
+)
 _TAKE_A_BIAS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul")
 
 renames(
@@ -90,7 +96,6 @@ def broadcasting(op_type: str, *inputs: Value, dtype: DType | None = None) -> Va
 _BROADCASTING = {
     ops.subtract: "Sub",
     ops.multiply: "Mul",
-    ops.floor_div: "FloorDiv",
     ops.floor_mod: "FloorMod",
     ops.pow: "Pow",
     ops.minimum: "Minimum",
@@ -172,7 +177,38 @@ def divide(a: Value, b: Value) -> Value:
     if a.dtype == FLOAT32 and b.is_constant and b.known.all() and (abs(b.known) > 2.0**126).any():
         # Grappler would multiply by the reciprocal, which is flushed to zero.
         return broadcasting("DivNoNan", a, b)
-    return broadcasting("TruncateDiv" if is_integer(a.dtype) else "RealDiv", a, b)
+    return _quotient("TruncateDiv", a, b) if is_integer(a.dtype) else broadcasting("RealDiv", a, b)
+
+
+def _comes_from_a_size(x: Value) -> bool:
+    """Whether it is the size of an axis, give or take a few constants."""
+    while step := made_by(x, *_KEEP_A_SIZE_SMALL):
+        if len(computed := [y for y in step.inputs if not y.is_constant]) != 1:
+            return False
+        if any(y.is_constant and np.abs(y.known).max(initial=0) > 2**16 for y in step.inputs):
+            return False
+        (x,) = computed
+    return made_by(x, "Shape") is not None
+
+
+def _quotient(op_type: str, a: Value, b: Value) -> Value:
+    """A size is divided in int32, since the TFLite converter has no division of int64."""
+    is_small = a.dtype == INT64 and b.is_constant and ((b.known > 0) & (b.known < 2**31)).all()
+    if not (is_small and _comes_from_a_size(a)):
+        return broadcasting(op_type, a, b)
+    narrow = ops.cast(a, INT32)
+    ops.check(ops.equal(ops.cast(narrow, INT64), a), message="a size does not fit in int32")
+    return ops.cast(broadcasting(op_type, narrow, ops.cast(b, INT32)), INT64)
+
+
+exports.rows(_quotient, {ops.floor_div: "FloorDiv"})
+
+
+@exports(ops.gelu)
+def gelu(x: Value, approximate: bool) -> Value:
+    """In the order of `tf.nn.gelu`'s operations, which the TFLite converter knows."""
+    only_if(x.dtype == FLOAT32 and not approximate)
+    return (x * 0.5) * (ops.erf(x * 0.5**0.5) + 1)
 
 
 @exports(ops.truncate_mod)

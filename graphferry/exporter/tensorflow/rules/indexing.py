@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ from graphferry.exporter.tensorflow.nodes import exports, limit_rank, node
 from graphferry.exporter.tensorflow.rules.shapes import scalar32, vector
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import INT32, INT64, is_float
+from graphferry.ops.decompositions.windows import entries_of
 from graphferry.ops.rules import normalize_axis
 
 _MOST_COORDINATES = 7
+_BEYOND_ANY_SIZE = 2**60
 _SCATTERS = {"update": "Update", "add": "Add", "min": "Min", "max": "Max"}
 
 
@@ -35,12 +38,27 @@ def strided_slice(x: Value, starts: Value, stops: Value, steps: Value, axes: Any
         places = (vector(axes) % count)[:, None]
     else:
         axes = axes if x.rank is None else [normalize_axis(axis, x.rank) for axis in axes]
-        if list(axes) == list(range(len(axes))):
-            return node("StridedSlice", x, *bounds)
-        count, places = max(axes) + 1, vector(axes)[:, None]
+        return _masked_slice(x, axes, bounds)
     whole = [ops.broadcast_to(bound, [count]) for bound in (0, ops.END, 1)]
     full = [ops.scatter_nd(a, places, b, wrap=False) for a, b in zip(whole, bounds, strict=True)]
     return node("StridedSlice", x, *full)
+
+
+def _masked_slice(x: Value, axes: Sequence[int], bounds: Sequence[Value]) -> Value:
+    """Open ends are masks, since the TFLite converter would cut a huge bound to its low 32 bits."""
+    columns = [entries_of(ops.ensure_shape(bound, (len(axes),)), len(axes)) for bound in bounds]
+    given = dict(zip(axes, zip(*columns, strict=True), strict=True))
+    rows = [
+        list(given.get(axis, (-ops.END, ops.END, 1))) for axis in range(max(axes, default=0) + 1)
+    ]
+    masks = {"begin_mask": 0, "end_mask": 0}
+    for axis, row in enumerate(rows):
+        for side, mask in enumerate(masks):
+            if isinstance(row[side], int) and isinstance(row[2], int):
+                outward = row[side] if (row[2] > 0) == side else -row[side]
+                if outward >= _BEYOND_ANY_SIZE:
+                    row[side], masks[mask] = 0, masks[mask] | 1 << axis
+    return node("StridedSlice", x, *map(ops.integers, zip(*rows, strict=True)), **masks)
 
 
 def _indices(indices: Value, sizes: Any, wrap: bool) -> Value:

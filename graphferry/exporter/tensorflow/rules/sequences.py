@@ -1,13 +1,20 @@
-"""Sequences as TensorLists, optionals and assertions. A list's own element shape is always left open."""
+"""Sequences as TensorLists, optionals and assertions.
+
+A list's own element shape is left open, unless a scan fills it.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 from graphferry import ops
 from graphferry.exporter.targets import Site, made_by
 from graphferry.exporter.tensorflow.nodes import exports, node, stored_as
 from graphferry.exporter.tensorflow.rules.shapes import scalar32, vector
-from graphferry.graph import Shape, TensorType, Value, constant
+from graphferry.graph import SequenceType, Shape, TensorType, Value, constant
 from graphferry.graph.dtypes import INT32, INT64, DType
+from graphferry.ops.scans import scan_by_lists
 
 _OPEN = constant(-1, INT32)
 
@@ -34,6 +41,32 @@ def length(items: Value) -> Value:
 @exports(ops.sequence_resize)
 def resize(items: Value, count: Value, *, site: Site) -> Value:
     return node("TensorListResize", items, scalar32(count), result=site.result)
+
+
+@exports(ops.scan_op)
+def scan(count: Value, *inputs: Value, **attrs: Any) -> Sequence[Value]:
+    """With lists whose elements have a shape from the start, which the TFLite converter needs."""
+    state, sliced = inputs[: attrs["carried"]], inputs[attrs["carried"] :][: attrs["sliced"]]
+    tensors = [(x, 0) for x in state if isinstance(x.type, TensorType)] + [(x, 1) for x in sliced]
+
+    def likely_size(axis: int) -> Value | int:
+        """That of the first state or row in which it is open too. TensorFlow does not rely on it."""
+        found = (x for x in tensors if (x[0].shape or ())[x[1] + axis :][:1] == (None,))
+        return next((ops.size_of(x, skipped + axis) for x, skipped in found), 1)
+
+    def blank(length: Value, row: Value) -> Value:
+        if row.shape is None:
+            return ops.sequence_resize(ops.sequence_empty(dtype=row.dtype), length)
+        result = SequenceType(TensorType(row.dtype, row.shape))
+        if None not in row.shape:
+            inputs = constant(row.shape, INT32), scalar32(length)
+            return node("TensorListReserve", *inputs, element_dtype=row.dtype, result=result)
+        sizes = [likely_size(axis) if n is None else n for axis, n in enumerate(row.shape)]
+        zeros = ops.broadcast_to(ops.zero(row.dtype), [length, *sizes])
+        loose = constant([-1 if n is None else n for n in row.shape], INT32)
+        return node("TensorListFromTensor", zeros, loose, result=result)
+
+    return scan_by_lists(blank, count, *inputs, **attrs)
 
 
 @exports(ops.sequence_set)

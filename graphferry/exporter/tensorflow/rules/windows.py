@@ -12,7 +12,7 @@ from graphferry.exporter.tensorflow.nodes import exports, node
 from graphferry.exporter.tensorflow.rules.shapes import vector
 from graphferry.exporter.windows import average_by_modes, padding_mode
 from graphferry.graph import TensorType, Value, composite
-from graphferry.graph.dtypes import FLOAT32, INT32, is_float, lowest
+from graphferry.graph.dtypes import FLOAT32, INT32, INT64, is_float, lowest
 from graphferry.ops.decompositions.windows import entries_of, group_count, padded, ranked, sizes_of
 from graphferry.ops.pooling import lowest_finite
 from graphferry.ops.windows import Sweep, plan_sweeps, value_sweeps
@@ -131,9 +131,10 @@ def _in_shape(y: Value, shape: list[Any]) -> Value:
         # In two steps, since Grappler would drop a Reshape that seems to change nothing.
         flat = node("Reshape", y, vector([-1]), result=TensorType(y.dtype, [None]))
         return node("Reshape", barrier(flat), vector([-1, *shape[1:]]), result=known)
-    # The maximum hides the sizes from Grappler, for the same reason.
-    y = node("Reshape", y, ops.maximum(sizes, 0), result=known)
-    return node("EnsureShape", y, shape=known.shape, result=known)
+    # The maximum hides the open sizes from Grappler, for the same reason.
+    zero, scalar = ops.constant(0), TensorType(INT64, ())
+    hidden = [n if isinstance(n, int) else node("Maximum", n, zero, result=scalar) for n in shape]
+    return node("Reshape", y, node("Pack", hidden, result=sizes), result=known)
 
 
 def _dilated_by_batches(x: Value, w: Value, groups: int, sweeps: Sequence[Sweep]) -> Value:
