@@ -44,6 +44,12 @@ def advised(line):
     return commands
 
 
+def test_an_opset_that_is_too_old_gives_way_to_the_lowest_that_works():
+    write("(float[2,3] x) => (seq(float) y)", "y = SplitToSequence<keepdims = 0>(x)")
+    line = "convert m.onnx -o out.onnx --no-verify --opset"
+    assert advised(f"{line} 11") == [f"{line} 13"]
+
+
 def test_the_users_own_options_stay_and_an_unknown_dtype_is_found():
     write("(float[2] x) => (int64[2] y)", "a = acme.Warp(x)\n y = Add(a, w)", w=np.int64([1, 2]))
     line = "convert m.onnx --no-verify -o 'my file.onnx' --opset 20 --limit nodes=99"

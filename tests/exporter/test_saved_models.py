@@ -41,8 +41,8 @@ def saved_again(folder):
 def test_weights_in_loops_and_branches_are_variables_beyond_the_graphs_limit(
     run, saved, monkeypatch
 ):
-    monkeypatch.setattr(writer, "MOST_BYTES", 1000)
-    wide, narrow = floats(3, 200), floats(200, 3) / 50
+    monkeypatch.setattr(writer, "MOST_BYTES", 20_000)
+    wide, narrow = floats(3, 2000), floats(2000, 3) / 500
 
     def step(i, x):
         return ops.cond(i > 0, lambda: [ops.tanh(x @ wide) @ narrow], lambda: [x @ W])
@@ -51,7 +51,7 @@ def test_weights_in_loops_and_branches_are_variables_beyond_the_graphs_limit(
     folder = saved(model)
     assert_close(run(folder, {"x": X})["y"], model(X))
     shapes = sorted(tuple(each.shape) for each in tf.saved_model.load(folder).variables)
-    assert shapes == [(3, 3), (3, 200), (200, 3)]
+    assert shapes == [(3, 3), (3, 2000), (2000, 3)]
 
 
 @LOADERS

@@ -5,9 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from google.protobuf.message import EncodeError
+from typing import NamedTuple
 
 from graphferry import ops
 from graphferry.errors import printable
@@ -15,16 +13,14 @@ from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation, end_refusal
 from graphferry.exporter.tensorflow.grappler import guard_against_grappler
 from graphferry.exporter.tensorflow.nodes import exports, is_supported
-from graphferry.exporter.tensorflow.writer import MOST_BYTES, Writer, check_size, too_large
+from graphferry.exporter.tensorflow.writer import Writer, check_size, write_message
 from graphferry.exporter.unused_inputs import (
     dropped_input_notes,
     with_optional_as_tensors,
     with_unused_inputs,
 )
-from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION
 from graphferry.formats.tensorflow.schema import message
-from graphferry.formats.wire import Encoded
 from graphferry.graph import Graph, Op, Program, TensorType, Type, Value, constant
 from graphferry.graph.dtypes import FLOAT32, Array
 from graphferry.graph.feeds import spelling
@@ -64,16 +60,6 @@ def write_graph_def(program: Program, path: Path, float16: bool = False) -> Writ
     ]
     carried = {outputs.get(y, y): inputs.get(x, x) for y, x in exported.carried.items()}
     return Written(inputs, outputs, carried=carried, notes=[*exported.notes, *notes])
-
-
-def write_message(proto: Any, payloads: Payloads, path: Path) -> None:
-    try:
-        encoded = Encoded(proto, payloads)
-    except EncodeError:
-        raise too_large() from None
-    if encoded.size > MOST_BYTES:
-        raise too_large()
-    encoded.write(path)
 
 
 def _renamed(ends: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from graphferry.exporter.options import Written
-from graphferry.exporter.tensorflow.files import Exported, export_program, write_ends, write_message
+from graphferry.exporter.tensorflow.files import Exported, export_program, write_ends
 from graphferry.exporter.tensorflow.objects import (
     Argument,
     ObjectGraph,
@@ -23,7 +23,7 @@ from graphferry.exporter.tensorflow.objects import (
     encode_default,
 )
 from graphferry.exporter.tensorflow.variables import TiedWeights, Variable, is_weight
-from graphferry.exporter.tensorflow.writer import FunctionWriter, Names, Writer
+from graphferry.exporter.tensorflow.writer import FunctionWriter, Names, Writer, write_message
 from graphferry.formats.tensorflow.bundle_writing import write_bundle
 from graphferry.formats.tensorflow.release import GRAPH_DEF_VERSION, TENSORFLOW_VERSION
 from graphferry.formats.tensorflow.schema import message

@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import EncodeError
 
 from graphferry import ops
 from graphferry.errors import GraphFerryError
@@ -16,6 +18,7 @@ from graphferry.exporter.tensorflow.variables import is_weight
 from graphferry.formats.payloads import Payloads
 from graphferry.formats.tensorflow.schema import signatures
 from graphferry.formats.tensorflow.tensors import Function, encode_attr, encode_dtype
+from graphferry.formats.wire import Encoded
 from graphferry.graph import Graph, Node, OptionalType, Program, TensorType, Value, constant
 from graphferry.graph.dtypes import BOOL, INT64, STRING, Array, DType, dtype_name
 
@@ -37,6 +40,16 @@ def check_size(program: Program) -> None:
     is_large = sum(x.nbytes for x in arrays) > MOST_BYTES
     if is_large and sum(_repeated_unit(x).nbytes for x in arrays) > MOST_BYTES:
         raise too_large()
+
+
+def write_message(proto: Any, payloads: Payloads, path: Path) -> None:
+    try:
+        encoded = Encoded(proto, payloads)
+    except EncodeError:
+        raise too_large() from None
+    if encoded.size > MOST_BYTES:
+        raise too_large()
+    encoded.write(path)
 
 
 class Names:
