@@ -21,12 +21,12 @@ from graphferry.graph import (
     Op,
     TensorType,
     Value,
-    composite,
     inline,
+    primitive,
     rewrite,
     subgraph,
 )
-from graphferry.graph.dtypes import BOOL, FLOAT64, DType, is_complex, real_dtype
+from graphferry.graph.dtypes import BOOL, FLOAT64, Array, DType, is_complex, real_dtype
 
 _MOST_MATRIX_POINTS = 2048
 
@@ -127,9 +127,16 @@ def _fft(z: Parts, axes: Sequence[int], inverse: bool, dtype: DType) -> Parts:
     return Parts(*(ops.cast(pairs[..., side], z.real.dtype) for side in (0, 1)))
 
 
-@composite("dft", is_registered=False, types=lambda rows: rows.type)
-def dft(rows: Value, /) -> Value:
-    """Of [rows, points, 2], as a product with a matrix: the form for targets that lack an operator."""
+@primitive("dft", is_registered=False, types=lambda rows: rows.type)
+def dft(rows: Array, /) -> Array:
+    """The transform of [rows, points, 2]. With a kernel, it is decomposed only if that is needed."""
+    spectra = np.fft.fft(rows[..., 0] + 1j * rows[..., 1])
+    return np.stack([spectra.real, spectra.imag], -1).astype(rows.dtype)
+
+
+@dft.define_decomposition
+def _by_matrix(rows: Value, /) -> Value:
+    """The form for targets that lack an operator."""
     points = ops.size_of(rows, 1)
     if (rows.dims[1] or 0) > _MOST_MATRIX_POINTS:
         raise Inexpressible(

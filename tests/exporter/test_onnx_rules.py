@@ -226,7 +226,7 @@ def test_draws_have_the_right_mean_and_variance(op, tmp_path):
     np.testing.assert_allclose(draws.var(0), means, rtol=0.15)
 
 
-@pytest.mark.parametrize("length", [0, 1, 8, 15, 400])
+@pytest.mark.parametrize("length", [0, 1, 8, 15, 400, 4096])
 @pytest.mark.parametrize("blur", [exact, without_sizes])
 def test_complex_numbers_inside_a_model(length, blur, tmp_path):
     def spectra(x):
