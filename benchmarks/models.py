@@ -48,6 +48,11 @@ def tflite_model(name: str) -> Path:
     return path
 
 
+def keras_file(name: str) -> Path:
+    """The same model, as Keras saves it."""
+    return _built(name, FOLDER / f"{name}.keras")
+
+
 def _built(name: str, path: Path) -> Path:
     if not path.exists():
         command = [sys.executable, "-m", __spec__.name, name]
@@ -76,6 +81,7 @@ def _build(name: str) -> None:
             if isinstance(layer, layers.BatchNormalization):
                 layer.momentum = 0.0
         model(sample_images(8, seed=1), training=True)
+    model.save(FOLDER / f"{name}.keras")
     model.export(FOLDER / name, verbose=False)
     function = tf.function(lambda images: model(images, training=False))
     traced = function.get_concrete_function(tf.TensorSpec(model.input_shape, name="images"))

@@ -42,6 +42,7 @@ from tests.robustness.mutation import (
     damaged_message,
     damaged_tflite,
     retyped_message,
+    rewrite_keras_config,
 )
 
 MOST_SECONDS = 10
@@ -64,13 +65,26 @@ def _time_is_up(*_: Any) -> None:
 
 def model_in(case: Path) -> Path:
     return next(
+<<<<<<< HEAD
         p for p in case.iterdir() if re.match(r"model\.(pb|json|onnx|tflite)|saved_|checkp", p.name)
+=======
+        p
+        for p in case.iterdir()
+        if re.match(r"model\.(pb|json|onnx|keras|h5)|saved_|checkp", p.name)
+>>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
     )
+
+
+def loaded_for(model: Path, outputs: list[str]) -> gf.Model:
+    """A case may give its inputs and outputs by position, as `#0`."""
+    return gf.load(model, outputs=None if "#0" in outputs else outputs)
 
 
 def results_of(model: Path, case: Path) -> dict[str, Any]:
     outputs = list(read_npz(case / "expected.npz"))
-    loaded, feeds = gf.load(model, outputs=outputs), read_npz(case / "inputs.npz")
+    loaded, feeds = loaded_for(model, outputs), read_npz(case / "inputs.npz")
+    if "#0" in feeds:
+        feeds = dict(zip(loaded.inputs, feeds.values(), strict=False))
     for name in feeds.keys() & loaded.inputs.keys():
         feeds[name] = fitted(feeds[name], loaded.inputs[name])
     return loaded.run(feeds, 0)
@@ -93,6 +107,9 @@ def mutate(model: Path, rng: random.Random) -> bool:
     path = rng.choice(sorted(filter(Path.is_file, [model, *model.rglob("*")])))
     if path.suffix == ".ferry" and rng.random() < 0.9:
         damage_ferry(path, rng)
+        return False
+    if path.suffix in (".keras", ".h5") and rng.random() < 0.9:
+        rewrite_keras_config(path, lambda config: damage_json(config, rng))
         return False
     content = path.read_bytes() or b"\0"
     kind = message("MetaGraphDef") if path.suffix == ".meta" else MESSAGES.get(path.name)
@@ -130,7 +147,7 @@ def trial(case: Path, folder: Path, rng: random.Random) -> str:
         if rng.random() < 0.25:
             with suppress_refusal():
                 outputs = list(read_npz(case / "expected.npz"))
-                gf.load(model, outputs=outputs).save(folder / "model.ferry")
+                loaded_for(model, outputs).save(folder / "model.ferry")
                 model = folder / "model.ferry"
         is_checksummed = mutate(model, rng)
         with suppress_refusal():

@@ -7,8 +7,8 @@ from pathlib import Path
 
 
 def is_keras(head: bytes) -> bool:
-    is_zip = head.startswith(b"PK\x03\x04")
-    is_archive = is_zip and re.match(rb"(metadata|config)\.json|model\.weights\.h5", head[30:])
+    member = rb"PK\x03\x04.{26}((metadata|config)\.json|model\.weights\.h5)"
+    is_archive = head.startswith(b"PK") and re.search(member, head, re.S)
     return bool(is_archive) or head.startswith(b"\x89HDF")
 
 

@@ -4,7 +4,11 @@ import json
 import zipfile
 import zlib
 
+<<<<<<< HEAD
 import numpy as np
+=======
+import h5py
+>>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
 
 import graphferry as gf
 from graphferry.errors import suppress_refusal
@@ -136,6 +140,7 @@ def damage_ferry(path, rng):
     path.write_bytes(contents + b"%08x" % zlib.crc32(contents))
 
 
+<<<<<<< HEAD
 def _record_places(part):
     """Each field that is set and each item, at any depth, as (container, key)."""
     for key, value in part.items() if isinstance(part, dict) else enumerate(part):
@@ -172,6 +177,21 @@ def damaged_tflite(content, rng):
         return bytes(flatbuffer.encode(model))
     except (KeyError, TypeError):  # No file can hold that.
         return damaged_bytes(content, rng)
+=======
+def rewrite_keras_config(path, change):
+    """Have `change` alter the config in a `.keras` or `.h5` file."""
+    if path.suffix == ".h5":
+        with h5py.File(path, "r+") as file:
+            change(config := json.loads(file.attrs["model_config"]))
+            file.attrs["model_config"] = json.dumps(config)
+        return
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    change(config := json.loads(members["config.json"]))
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in (members | {"config.json": json.dumps(config)}).items():
+            archive.writestr(name, content)
+>>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
 
 
 def is_refused(source, feeds):

@@ -126,6 +126,8 @@ def _op(record: dict[str, Any], config: dict[str, Any], version: tuple[int, ...]
         return f"Custom>{name}" if name in MODELS or keras_table().find(name) else name
     if module:
         return f"ops.{name}" if ".ops" in module else name
-    # An HDF5 file names no modules, but only a layer has these settings.
-    is_layer = name in (*MODELS, "InputLayer") or "trainable" in config
-    return name if version < (3,) or is_layer else f"ops.{name}"
+    # An HDF5 file names no modules, but an operation is never trainable.
+    is_operation = (
+        version >= (3,) and "trainable" not in config and keras_table().find(f"ops.{name}")
+    )
+    return f"ops.{name}" if is_operation else name

@@ -38,6 +38,10 @@ def _mask_of(item: Any) -> Value | None:
     return item.mask if isinstance(item, Masked) else None
 
 
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Masked | Value)
+
+
 def _bare(item: Any) -> Any:
     return item.value if isinstance(item, Masked) else item
 
@@ -91,7 +95,7 @@ class KerasScope(Scope[Call]):
         inner.state, inner.updates = self.state, self.updates
 
         def named(item: Any) -> Any:
-            if not isinstance(item, Masked | Value):
+            if not _is_tensor(item):
                 return item
             name = f"#{len(inner.values)}"
             inner.values[name], inner.masks[name] = _bare(item), _mask_of(item)
@@ -147,10 +151,21 @@ class KerasScope(Scope[Call]):
         masks = [_bare(mask) for mask in leaves(given)]
         if not all(isinstance(mask, Value | None) for mask in masks):
             raise GraphFerryError("a mask that is not a tensor is not supported")
+        tensors = [x for x in (*args, *kwargs.values()) if any(map(_is_tensor, leaves(x)))]
+        receives_mask = (
+            layer.version < (3,) or len(tensors) == 1 or any(m is not None for m in masks)
+        )
         if all(mask is None for mask in masks):
             masks = [_mask_of(x) for x in leaves(args[:1] or list(kwargs.values())[:1])]
         others: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        return Site(layer, self, masks, {k: _mask_of(x) for k, x in others.items()}, bool(training))
+        return Site(
+            layer,
+            self,
+            masks,
+            {k: _mask_of(x) for k, x in others.items()},
+            receives_mask,
+            bool(training),
+        )
 
 
 def _passed_on(x: Any, mask: Any = None, type: TensorType | None = None) -> Masked:

@@ -6,10 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from graphferry.errors import GraphFerryError, counted
 from graphferry.graph.dtypes import Array
+from graphferry.importer.keras.configs import expect
 from graphferry.mappings.keras.site import Layer
 
 # For each kind of layer: the weights that it always has, and the settings that each add some.
@@ -19,6 +21,7 @@ _COUNTS: dict[str, tuple[int, dict[str, int]]] = {
     r"CuDNN(LSTM|GRU)": (3, {}),
     r"(Batch|SyncBatch|Layer|Group)Normalization(V1)?": (0, {"scale": 1, "center": 1}),
     r"Embedding|PReLU|LayerScale|RMSNormalization": (1, {}),
+    r"(MultiHead|GroupedQuery)Attention": (4, {"use_bias": 4}),
     r"EinsumDense": (1, {"bias_axes": 1}),
 }
 
@@ -30,18 +33,45 @@ def assign_in_order(layer: Layer, weights: Sequence[tuple[str, Array]]) -> None:
     cannot be relied on, since TensorFlow changes them to keep them unique.
     """
     trainable, frozen = _slots(layer, [name for name, _ in weights])
-    slots = list(dict.fromkeys([*trainable, *frozen]))
+    slots = [*trainable, *frozen]
+    if layer.version >= (3,):
+        order = {other: position for position, other in enumerate(layer.walk())}
+        start = len(trainable) if layer.config.get("trainable", True) else 0
+        slots[start:] = sorted(slots[start:], key=lambda slot: (order[slot[0]], slot[1]))
     if len(slots) != len(weights):
         raise GraphFerryError(
             f"the file has {counted(len(weights), 'weight')} for the layer {layer.name!r}, "
             f"but its config calls for {len(slots)}"
         )
     for (owner, position), (name, array) in zip(slots, weights, strict=True):
-        if owner.op.endswith("BatchNormalization") and owner is not layer:
-            is_statistic = position >= _count(owner, [])[0]
-            if is_statistic != ("moving_" in name or "renorm" in name) and "/" in name:
-                raise GraphFerryError(f"the weights of {layer.name!r} are not in Keras's order")
+        if owner is not layer and "/" in name and not _may_be(name, owner, position):
+            raise GraphFerryError(f"the weights of {layer.name!r} are not in Keras's order")
         owner.weights[str(position)] = array
+    for owner in layer.walk():
+        if owner.config.get("lora_rank") and _count(owner):
+            _merge_update(owner)
+
+
+def _may_be(name: str, layer: Layer, position: int) -> bool:
+    """Whether a weight's name fits its place, as far as names can be trusted."""
+    if (count := _count(layer)) is None:
+        return _is_named_after(name, layer) or layer.op == "SpectralNormalization"
+    is_statistic = "moving_" in name or "renorm" in name
+    return is_statistic == ("BatchNormalization" in layer.op and position >= count)
+
+
+def _is_named_after(name: str, layer: Layer) -> bool:
+    return layer.config.get("name") in name.split("/")[:-1]
+
+
+def _merge_update(layer: Layer) -> None:
+    """Add a low-rank update to its kernel, as Keras does when it writes a `.keras` file."""
+    weights, rank = layer.weights, expect(layer.config["lora_rank"], int, "a lora_rank")
+    if len(weights) < 3:
+        raise GraphFerryError(f"the layer {layer.name!r} lacks its low-rank weights")
+    b, a = (weights.pop(str(len(weights) - 1)) for _ in range(2))
+    scale = float(expect(layer.config.get("lora_alpha") or rank, Real, "a lora_alpha")) / rank
+    weights["0"] = weights["0"] + (scale * (a @ b)).astype(weights["0"].dtype)
 
 
 Slots = list[tuple[Layer, int]]
@@ -49,41 +79,40 @@ Slots = list[tuple[Layer, int]]
 
 def _slots(layer: Layer, names: list[str], is_alone: bool = True) -> tuple[Slots, Slots]:
     """The places for its trainable weights, and for the others."""
-    inner = [child for layers in layer.children.values() for child in layers]
-    if not inner:
-        trained, kept = (len(names), 0) if is_alone else _count(layer, names)
-        own = [(layer, position) for position in range(trained + kept)]
-        trainable, frozen = own[:trained], own[trained:]
-    else:
-        parts = [
-            _slots(
-                child, names, is_alone and len(inner) == 1 and layer.op != "SpectralNormalization"
-            )
-            for child in inner
-        ]
+    if inner := [child for layers in layer.children.values() for child in layers]:
+        own = [(layer, 0)] if layer.op == "SpectralNormalization" else []
+        parts = [_slots(child, names, is_alone and len(inner) == 1 and not own) for child in inner]
         trainable = [slot for part, _ in parts for slot in part]
-        frozen = [slot for _, part in parts for slot in part]
-        if layer.op == "SpectralNormalization":
-            frozen.append((layer, 0))
-    if layer.config.get("trainable", True):
-        return trainable, frozen
-    slots = trainable + frozen
-    if layer.version >= (3,):
-        order = {other: position for position, other in enumerate(layer.walk())}
-        slots.sort(key=lambda slot: (order[slot[0]], slot[1]))
-    return [], slots
+        frozen = [*(slot for _, part in parts for slot in part), *own]
+    else:
+        trainable, frozen = (
+            [(layer, n) for n in part] for part in _positions(layer, names, is_alone)
+        )
+    # In Keras 3, a layer can be thawed inside a model that is frozen.
+    is_trainable = layer.config.get("trainable", True) or (inner and layer.version >= (3,))
+    return (trainable, frozen) if is_trainable else ([], trainable + frozen)
 
 
-def _count(layer: Layer, names: list[str]) -> tuple[int, int]:
-    """How many trainable weights a layer has, and how many others."""
-    config = layer.config
+def _positions(layer: Layer, names: list[str], is_alone: bool) -> tuple[range, range]:
+    """Of a layer's own trainable weights, and of its others."""
+    count = _count(layer)
+    if count and layer.config.get("lora_rank"):
+        return range(1, count + 2), range(1)
+    if is_alone:
+        return range(len(names)), range(0)
+    if count is None:  # There is nothing but the names to go by.
+        own = range(sum(_is_named_after(name, layer) for name in names))
+        return (range(0), own) if layer.op == "Normalization" else (own, range(0))
+    statistics = (5 if layer.config.get("renorm") else 2) if "BatchNorm" in layer.op else 0
+    return range(count), range(count, count + statistics)
+
+
+def _count(layer: Layer) -> int | None:
+    """How many trainable weights it has, if it is of a kind for which the config says so."""
     for pattern, (count, settings) in _COUNTS.items():
-        if re.fullmatch(pattern, layer.op):
-            count += sum(more for key, more in settings.items() if config.get(key))
-            return count, (5 if config.get("renorm") else 2) * ("Batch" in layer.op)
-    # For the rest, and for custom layers, there is nothing but the names to go by.
-    own = sum(config.get("name") in name.split("/")[:-1] for name in names)
-    return (0, own) if layer.op == "Normalization" else (own, 0)
+        if re.fullmatch(pattern, layer.op) and not layer.config.get("use_gate"):
+            return count + sum(more for key, more in settings.items() if layer.config.get(key))
+    return None
 
 
 @dataclass

@@ -14,6 +14,9 @@ from graphferry.mappings.keras.site import Layer, Masked, Site
 
 Axes = int | Sequence[int]
 
+SOFTMAX_ZEROES = (3, 10)
+"""From this version on, the Softmax layer gives zeros for a row that is wholly masked."""
+
 
 def sparsemax(x: Value, axis: int = -1) -> Value:
     """The nearest point of the simplex. Its threshold is the largest of those that each prefix gives."""
@@ -171,8 +174,8 @@ def prelu(x: Value, *, site: Site) -> Masked:
     return site.masked(_prelu(x, site.weight("alpha")))
 
 
-def masked_softmax(x: Value, mask: Value | None, axes: Axes, site: Site) -> Value:
-    """A row that is wholly masked is zero in Keras 3, and uniform in Keras 2."""
+def masked_softmax(x: Value, mask: Value | None, axes: Axes, zeroes: bool) -> Value:
+    """A row that is wholly masked is uniform, unless it `zeroes` what is masked."""
     if mask is not None:
         mask = mask > 0.5 if is_float(mask.dtype) else ops.cast(mask, BOOL)
         x = ops.select(mask, x, hidden_score(x))
@@ -180,7 +183,7 @@ def masked_softmax(x: Value, mask: Value | None, axes: Axes, site: Site) -> Valu
         y = ops.softmax(x, axes[0])
     else:
         y = ops.exp(x - ops.reduce_logsumexp(x, axes, keepdims=True))
-    return ops.select(mask, y, 0) if mask is not None and site.is_keras3 else y
+    return ops.select(mask, y, 0) if mask is not None and zeroes else y
 
 
 def hidden_score(x: Value) -> float:
@@ -189,5 +192,5 @@ def hidden_score(x: Value) -> float:
 
 @keras_layer("Softmax", ignores=["robust_masking"])  # It changes only the rounding.
 def softmax(x: Value, mask: Value | None = None, *, axis: Axes = -1, site: Site) -> Masked:
-    mask = site.mask if mask is None else mask
-    return site.masked(masked_softmax(x, mask, axis, site))
+    mask = site.mask if mask is None and site.version >= (2, 4) else mask
+    return site.masked(masked_softmax(x, mask, axis, site.version >= SOFTMAX_ZEROES))

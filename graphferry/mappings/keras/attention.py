@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from string import ascii_lowercase
 from typing import Any
 
@@ -12,9 +12,9 @@ from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import BOOL
 from graphferry.mappings import keras_layer
-from graphferry.mappings.keras.activations import masked_softmax
+from graphferry.mappings.keras.activations import SOFTMAX_ZEROES, masked_softmax
 from graphferry.mappings.keras.core import einsum_product
-from graphferry.mappings.keras.site import Masked, Site
+from graphferry.mappings.keras.site import Masked, Site, leaves
 from graphferry.mappings.table import choice
 from graphferry.ops.rules import normalize_axes
 
@@ -63,7 +63,7 @@ def attention(
         scores = scaled(query @ ops.matrix_transpose(key))
     is_causal = causal or use_causal_mask
     mask = _all_of(_at(value_mask, -2), _distances(query, key, -2) >= 0 if is_causal else None)
-    weights = masked_softmax(scores, mask, -1, site)
+    weights = masked_softmax(scores, mask, -1, zeroes=site.version >= (3, 16))
     y = weights @ value
     if query_mask is not None:
         y = ops.select(ops.cast(query_mask, BOOL)[..., None], y, 0)
@@ -108,23 +108,18 @@ def multi_head_attention(
     if query is None or value is None:
         raise GraphFerryError("it needs a query and a value")
     own = [site.mask_of(*argument) for argument in enumerate(("query", "value", "key"))]
-    if site.layer.op == "MultiHeadAttention":
+    own = own if site.version >= (2, 10) else [None] * 3
+    if site.layer.op == "MultiHeadAttention" and site.version >= (3, 8):
+        # It strips its inputs of their masks, for every later layer that reads them.
+        site.stripped += [x for x in (query, value, key) if x is not None]
         query_mask = None
-        # In Keras 3 it strips its inputs of their masks, for every later layer that reads them.
-        site.stripped += [x for x in (query, value, key) if x is not None and site.is_keras3]
-    given = (query_mask, value_mask, key_mask)
-    query_mask, value_mask, key_mask = (
-        b if a is None else a for a, b in zip(given, own, strict=True)
-    )
-    mask = _all_of(attention_mask, _at(query_mask, -1), _at(value_mask, -2), _at(key_mask, -2))
+    given = zip((query_mask, value_mask, key_mask), own, (-1, -2, -2), strict=True)
+    mask = _all_of(attention_mask, *(_at(b if a is None else a, axis) for a, b, axis in given))
     if sliding_window is not None:
         mask = _all_of(mask, (abs(_distances(query, value, 1)) < sliding_window)[None])
-    if attention_axes is None:
-        attention_axes = range(1, query.ndim - 1)
-    axes = normalize_axes(
-        [attention_axes] if isinstance(attention_axes, int) else list(attention_axes), query.ndim
-    )
-    is_plain = not return_attention_scores and query.ndim == 3
+    named = range(1, query.ndim - 1) if attention_axes is None else leaves(attention_axes)
+    axes = normalize_axes(list(named), query.ndim)
+    is_plain = not return_attention_scores and query.ndim == 3 and axes == (1,)
     if use_causal_mask and not (is_plain and mask is None):
         mask, use_causal_mask = _all_of(mask, (_distances(query, value, 1) >= 0)[None]), False
 
@@ -135,14 +130,13 @@ def multi_head_attention(
     q, k = projected(query, "query"), projected(value if key is None else key, "key")
     gate = ops.sigmoid(projected(query, "gate")) if use_gate else None
     v = projected(value, "value")
-    if is_plain and axes == (1,):
-        y, scores = _attend(q, k, v, mask, use_causal_mask, site.is_keras3 and dropout > 0), None
+    # Keras goes through its Softmax layer, unless it can use a fused kernel.
+    zeroes = site.version >= SOFTMAX_ZEROES and (dropout > 0 or not is_plain)
+    if is_plain:
+        y, scores = _attend(q, k, v, mask, use_causal_mask, zeroes), None
     else:
-        y, scores = _attend_over_axes(q, k, v, mask, axes, site)
-    front = ascii_lowercase[: query.ndim - 1]
-    back = "rstuvw"[
-        : len(output_shape) if isinstance(output_shape, Sequence) and output_shape else 1
-    ]
+        y, scores = _attend_over_axes(q, k, v, mask, axes, zeroes)
+    front, back = ascii_lowercase[: query.ndim - 1], "rstuvw"[: len([*leaves(output_shape or 1)])]
     y = y if gate is None else y * gate
     y = einsum_product(y, f"{front}yz,yz{back}->{front}{back}", use_bias, site, "output_dense")
     return [Masked(y, own[0]), *[scores] * return_attention_scores]
@@ -159,32 +153,23 @@ def _for_scores(mask: Value, rank: int, count: int) -> Value:
     return mask
 
 
-def _attend(
-    q: Value, k: Value, v: Value, mask: Value | None, causal: bool, zero_masked_rows: bool
-) -> Value:
+def _attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, zeroes: bool) -> Value:
     """The usual form, on tensors of [batch, position, head, feature]."""
-    groups, masks = _groups(q, k), []
+    attend = partial(ops.attention, causal=causal, groups=_groups(q, k))
     q, k, v = (ops.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
-    if mask is not None:
-        masks = [mask := _for_scores(mask, 4, 1)]
-        if not zero_masked_rows:
-            # A query that may see no key weighs them all alike.
-            sees_any = ops.reduce_any(mask, -1, keepdims=True)
-            q, masks = ops.select(sees_any, q, 0), [mask | ~sees_any]
-    y = ops.attention(
-        q,
-        k,
-        v,
-        *masks,
-        causal=causal,
-        groups=groups,
-        zero_masked_rows=zero_masked_rows and bool(masks),
-    )
+    if mask is None:
+        y = attend(q, k, v)
+    elif zeroes:
+        y = attend(q, k, v, _for_scores(mask, 4, 1), zero_masked_rows=True)
+    else:
+        # A query that may see no key weighs them all alike.
+        sees_any = ops.reduce_any(mask := _for_scores(mask, 4, 1), -1, keepdims=True)
+        y = attend(ops.select(sees_any, q, 0), k, v, mask | ~sees_any)
     return ops.transpose(y, [0, 2, 1, 3])
 
 
 def _attend_over_axes(
-    q: Value, k: Value, v: Value, mask: Value | None, axes: Sequence[int], site: Site
+    q: Value, k: Value, v: Value, mask: Value | None, axes: Sequence[int], zeroes: bool
 ) -> tuple[Value, Value]:
     """The result and the scores. The axes that are not among `axes` count as batches."""
     if (groups := _groups(q, k)) > 1:
@@ -197,5 +182,5 @@ def _attend_over_axes(
     q *= (q.dims[-1] or 1) ** -0.5
     scores = ops.einsum(q, k, equation=f"{ours},{theirs}->{pairs}")
     mask = None if mask is None else _for_scores(mask, len(pairs), len(axes))
-    scores = masked_softmax(scores, mask, list(range(-len(axes), 0)), site)
+    scores = masked_softmax(scores, mask, list(range(-len(axes), 0)), zeroes)
     return ops.einsum(scores, v, equation=f"{pairs},{theirs}->{ours}"), scores

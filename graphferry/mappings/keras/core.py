@@ -14,7 +14,7 @@ from graphferry.mappings import keras_layer
 from graphferry.mappings.keras.activations import activate
 from graphferry.mappings.keras.site import Masked, Site
 
-# A `.keras` file holds a kernel with its low-rank update merged in.
+# A kernel has its low-rank update merged in by the time that a mapping reads it.
 LORA = ["lora_rank", "lora_alpha"]
 _STORAGE = [*LORA, "quantization_config"]
 
@@ -92,6 +92,8 @@ def masking(x: Value, *, mask_value: float, site: Site) -> Masked:
 
 @keras_layer("Identity", "ActivityRegularization", ignores=["l1", "l2"])
 def identity(x: Any, *, site: Site) -> Any:
+    if site.layer.op == "Identity" and not site.is_keras3:
+        return x
     if isinstance(x, list | tuple):
         return [Masked(*pair) for pair in zip(x, site.masks, strict=True)]
     return site.masked(x)

@@ -15,6 +15,9 @@ from graphferry.mappings.keras.normalization import unit_norm
 from graphferry.mappings.keras.site import Masked, Site
 from graphferry.ops.rules import normalize_axis
 
+_ANY_INPUT_UNMASKS = (3, 4)
+"""Before this version, a place is masked in the result if it is in any input."""
+
 _OPS = {
     "Add": ops.add,
     "Average": ops.add,
@@ -42,21 +45,25 @@ def merge(inputs: Value | Sequence[Value], *, site: Site) -> Masked:
     xs, kind = _operands(inputs, site), site.layer.op
     masks = _masks(xs, site)
     present = [mask for mask in masks if mask is not None]
-    if not site.is_keras3:
+    if site.version < _ANY_INPUT_UNMASKS:
         mask = reduce(ops.boolean_and, present) if present else None
     else:
         mask = reduce(ops.boolean_or, present) if len(present) == len(xs) else None
     if len(ranks := {x.rank for x in xs}) > 1 and None not in ranks:
         rank = max(x.ndim for x in xs)
         xs = [ops.expand_dims(x, range(1, 1 + rank - x.ndim)) if x.ndim < rank else x for x in xs]
-    if site.is_keras3 and present and kind in ("Multiply", "Maximum", "Minimum"):
+    if (
+        site.version >= _ANY_INPUT_UNMASKS
+        and present
+        and kind in ("Multiply", "Maximum", "Minimum")
+    ):
         return Masked(_merged_where_present(xs, masks, kind), mask)
     y = reduce(_OPS[kind], xs)
     return Masked(site.cast(y) / len(xs) if kind == "Average" else y, mask)
 
 
 def _merged_where_present(xs: list[Value], masks: list[Value | None], kind: str) -> Value:
-    """In Keras 3, an input has no say where it is masked."""
+    """An input has no say where it is masked."""
     y, seen = xs[0], None if masks[0] is None else masks[0][..., None]
     for x, mask in zip(xs[1:], masks[1:], strict=True):
         merged = _OPS[kind](y, x)
@@ -75,14 +82,14 @@ def concatenate(inputs: Value | Sequence[Value], *, axis: int, site: Site) -> Ma
     y, masks = ops.concat(*xs, axis=axis), _masks(xs, site)
     if all(mask is None for mask in masks):
         return Masked(y, None)
-    flags = []
+    flags, combined = [], ops.reduce_all if site.version < _ANY_INPUT_UNMASKS else ops.reduce_any
     for x, mask in zip(xs, masks, strict=True):
         flag = ops.constant(True) if mask is None else mask
         flag = flag if flag.ndim == x.ndim else flag[..., None]
-        flag = (ops.reduce_any if site.is_keras3 else ops.reduce_all)(flag, -1, keepdims=True)
+        flag = combined(flag, -1, keepdims=True)
         flags.append(ops.broadcast_to(flag, ops.concat(ops.shape_of(x)[:-1], ops.integers([1]))))
     joined = ops.concat(*flags, axis=axis)
-    return Masked(y, (ops.reduce_any if site.is_keras3 else ops.reduce_all)(joined, -1))
+    return Masked(y, combined(joined, -1))
 
 
 @keras_layer("Dot")

@@ -37,7 +37,7 @@ def _scale_and_offset(
 @keras_layer(
     *("BatchNormalization", "BatchNormalizationV1", "SyncBatchNormalization"),
     ignores=["momentum", "synchronized", "fused", "renorm_clipping", "renorm_momentum"],
-    limits="`virtual_batch_size` is refused, and so are masks and `renorm` with `training=True`.",
+    limits="No `virtual_batch_size`. `training=True` only in Keras 2, with no mask or `renorm`.",
 )
 def batch_normalization(
     x: Value,
@@ -56,7 +56,8 @@ def batch_normalization(
     if renorm:  # Its other weights serve only in training.
         site.taken.update(site.layer.weights)
     if site.is_training and trainable:
-        if renorm or site.mask is not None:
+        # Keras 3 would pass the setting on to whichever layers it runs next.
+        if renorm or site.mask is not None or site.is_keras3:
             raise GraphFerryError(
                 "it is called with training=True, in a form that is not supported"
             )

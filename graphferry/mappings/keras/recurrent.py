@@ -36,6 +36,9 @@ _CELLS = {
     "GRU": "GRUCell",
     **dict.fromkeys(in_each_rank("ConvLSTM{}D"), "ConvLSTMCell"),
 }
+DROPS_MASKS = (3, 16)
+"""From this version on, recurrent layers and their wrappers do not pass on a mask."""
+
 _HINTS = ["implementation", "unit_forget_bias", "use_cudnn", "unroll"]
 _AS_OPS = {"tanh": "tanh", "sigmoid": "sigmoid", "relu": "relu", "linear": "identity"}
 
@@ -77,11 +80,9 @@ def _run_cell(
     x = ops.ensure_rank(site.cast(x) if steps else site.cast(x)[None], 3)
     run = steps or Steps(site, given=given)
     shape = [ops.size_of(x, 1), weights[1].dims[0]]
-    initial = (
-        [run.start(shape), run.start(shape), ops.zero(x.dtype)]
-        if op is ops.lstm
-        else [run.start(shape)]
-    )
+    initial = [run.start(shape)]
+    if op is ops.lstm:
+        initial += [run.start(shape), ops.zero(x.dtype)]  # The cell, and no peepholes.
     is_named = not any(map(callable, leaves(attrs)))
     function: Any = op if is_named else op.decomposition
     lengths = ops.cast(ops.constant(run.lengths) if run.lengths is ops.END else run.lengths, INT64)
@@ -106,8 +107,8 @@ def _weights(units: int, bias_shape: Sequence[int], use_bias: bool, site: Site) 
 @keras_layer("SimpleRNNCell", ignores=_HINTS)
 def simple_cell(
     x: Value,
+    *given: Any,
     states: Any = None,
-    *,
     units: int,
     activation: Any,
     use_bias: bool,
@@ -119,15 +120,15 @@ def simple_cell(
     site.refuse_training(dropout, recurrent_dropout)
     weights = _weights(units, [units], use_bias, site)
     return _run_cell(
-        ops.rnn, x, states, steps, site, *weights, activation=_activation(activation, site)
+        ops.rnn, x, [given, states], steps, site, *weights, activation=_activation(activation, site)
     )
 
 
 @keras_layer("LSTMCell", "GRUCell", ignores=_HINTS)
 def gated_cell(
     x: Value,
+    *given: Any,
     states: Any = None,
-    *,
     units: int,
     activation: Any,
     recurrent_activation: Any,
@@ -143,12 +144,12 @@ def gated_cell(
     if site.layer.op == "LSTMCell":
         weights = _weights(units, [4 * units], use_bias, site)
         return _run_cell(
-            ops.lstm, x, states, steps, site, *weights, activations=(gate, squash, squash)
+            ops.lstm, x, [given, states], steps, site, *weights, activations=(gate, squash, squash)
         )
     w, r, bias = _weights(units, [2, 3 * units] if reset_after else [3 * units], use_bias, site)
     bias = bias if reset_after else ops.stack([bias, ops.zeros_like(bias)])
     attrs = {"linear_before_reset": bool(reset_after), "activations": (gate, squash)}
-    return _run_cell(ops.gru, x, states, steps, site, w, r, bias, **attrs)
+    return _run_cell(ops.gru, x, [given, states], steps, site, w, r, bias, **attrs)
 
 
 @keras_layer("ConvLSTMCell", ignores=_HINTS)
@@ -230,6 +231,7 @@ def recurrent(
     states: Any = None,
     *,
     initial_state: Any = None,
+    constants: None = None,
     return_sequences: bool,
     return_state: bool = False,
     go_backwards: bool,
@@ -249,7 +251,7 @@ def recurrent(
         raise GraphFerryError("a stateful layer with an initial state is not supported in Keras 2")
     steps = Steps(site, reverse=go_backwards, given=given or None, is_stateful=stateful)
     x = x if x.rank else ops.ensure_rank(x, 3)
-    x, mask = ops.move_axis(x, 0, 1) if time_major else x, site.mask
+    x, mask = ops.move_axis(x, 0, 1) if time_major else x, site.mask if site.receives_mask else None
     if mask is not None:
         mask = ops.cast(mask, BOOL)
         mask = ops.ensure_rank(ops.squeeze(mask, -1) if mask.rank == 3 else mask, 2)
@@ -271,7 +273,8 @@ def recurrent(
     if not return_sequences:
         return [y, *final] if return_state else [y]
     ys = ys[:, ::-1] if go_backwards != flipped else ys
-    result = site.masked(ops.move_axis(ys, 1, 0) if time_major else ys)
+    ys = ops.move_axis(ys, 1, 0) if time_major else ys
+    result = Masked(ys, site.mask if site.version < DROPS_MASKS else None)
     return [result, *final] if return_state else [result]
 
 

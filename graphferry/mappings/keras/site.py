@@ -120,6 +120,8 @@ class Site:
     """Of each tensor in the first argument, or as the call's `mask` gives them."""
     argument_masks: dict[int | str, Value | None]
     """Of each argument that is one tensor, by its position or keyword."""
+    receives_mask: bool
+    """Keras 3 gives a call of several tensor arguments no `mask`, unless the model names one."""
     is_training: bool
     """Whether the model calls the layer with `training=True`, which holds in inference too."""
     taken: set[str] = field(default_factory=set)

@@ -9,6 +9,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.mappings import keras_layer
+from graphferry.mappings.keras.recurrent import DROPS_MASKS
 from graphferry.mappings.keras.site import Masked, Site, leaves, map_leaves
 from graphferry.mappings.table import choice
 
@@ -28,15 +29,17 @@ def bidirectional(
     *,
     merge_mode: str | None,
     initial_state: Any = None,
+    constants: None = None,
     site: Site,
 ) -> list[Any]:
     x, *given = [item for item in leaves([inputs, states, initial_state]) if item is not None]
+    mask = site.mask if site.receives_mask else None
     half, results = len(given) // 2, []
     for attribute, initial in (("forward_layer", given[:half]), ("backward_layer", given[half:])):
         layer = site.child(attribute)
         has_sequences = bool(layer.config.get("return_sequences"))
         settings = {"zero_output_for_mask": has_sequences, "flipped": attribute != "forward_layer"}
-        results.append(site.call(layer, site.masked(x), initial_state=initial, **settings))
+        results.append(site.call(layer, site.masked(x), initial, mask=mask, **settings))
     (forward, *states), (backward, *more) = results
     merged = choice(merge_mode, _MERGES, "merge_mode")(
         *map(site.cast, (forward.value, backward.value))
@@ -60,14 +63,14 @@ def time_distributed(inputs: Any, *, site: Site) -> list[Masked]:
     def parted(y: Value) -> Value:
         return ops.reshape(y, ops.concat(ops.integers([batch, count]), ops.shape_of(y)[1:]))
 
+    outer = site.mask if site.version < DROPS_MASKS else None
     if layer.op == "Dense" and len(xs) == 1 and xs[0].ndim > 2:  # It takes any leading axes.
-        results = site.call(layer, site.masked(xs[0]))
-        return [Masked(y.value, None if site.is_keras3 else y.mask) for y in results]
+        return [Masked(site.call(layer, xs[0])[0].value, outer)]
     mask = None if site.mask is None else joined(site.mask)
     results = site.call(layer, map_leaves(lambda x: Masked(joined(x), mask), inputs))
     if site.is_keras3:
-        return [Masked(parted(y.value), None) for y in results]
-    # Where the layer drops the mask, the wrapper keeps one entry of it for each step.
-    if (outer := site.mask) is not None and outer.ndim > 2:
+        return [Masked(parted(y.value), outer) for y in results]
+    # Where the layer drops the mask, Keras 2 keeps one entry of it for each step.
+    if outer is not None and outer.ndim > 2:
         outer = ops.reduce_any(outer, list(range(2, outer.ndim)))
     return [Masked(parted(y.value), outer if y.mask is None else parted(y.mask)) for y in results]
