@@ -6,11 +6,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
+import onnx
 
 from benchmarks import workloads
-from benchmarks.models import NAMES, sample_images, tflite_model
+from benchmarks.models import NAMES, keras_file, sample_images, tflite_model
 from benchmarks.processes import Usage, checked_error, median, run, run_engine
 
 _GRAPHFERRY = Path(sys.executable).with_name("graphferry")
@@ -62,17 +64,21 @@ def conversion(name: str, folder: Path, rounds: int) -> None:
     )
 
 
-def tflite_conversion(name: str, folder: Path, rounds: int) -> None:
-    source, ours, theirs = tflite_model(name), folder / "ours.onnx", folder / "theirs.onnx"
+def file_conversion(source: Path, folder: Path, rounds: int) -> None:
+    ours, theirs = folder / "ours.onnx", folder / "theirs.onnx"
     tf2onnx = [sys.executable, "-m", "tf2onnx.convert", "--opset=18"]
     compare(
         f"convert {source.name} to ONNX, beside tf2onnx",
         lambda: run([_GRAPHFERRY, "convert", source, "-o", ours, "--no-verify"]),
-        lambda: run([*tf2onnx, "--tflite", source, "--output", theirs]),
+        lambda: run([*tf2onnx, f"--{source.suffix[1:]}", source, "--output", theirs]),
         rounds,
     )
-    feeds = {"images": sample_images(1)}
-    checked_error(*(run_engine("onnxruntime", p, feeds)[1] for p in (ours, theirs)))
+
+    def answer(path: Path) -> Any:
+        (name,) = (info.name for info in onnx.load(path).graph.input)
+        return run_engine("onnxruntime", path, {name: sample_images(1)})[1]
+
+    checked_error(answer(ours), answer(theirs))
 
 
 def scaling(folder: Path) -> None:
@@ -103,7 +109,8 @@ def main(rounds: int) -> None:
         first_answer(name, rounds)
     with tempfile.TemporaryDirectory() as folder:
         conversion("ResNet50", Path(folder), rounds)
-        tflite_conversion("MobileNetV2", Path(folder), rounds)
+        for source in (tflite_model("MobileNetV2"), keras_file("MobileNetV2")):
+            file_conversion(source, Path(folder), rounds)
         scaling(Path(folder))
 
 

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 from graphferry.errors import GraphFerryError, counted
@@ -70,7 +69,8 @@ def _merge_update(layer: Layer) -> None:
     if len(weights) < 3:
         raise GraphFerryError(f"the layer {layer.name!r} lacks its low-rank weights")
     b, a = (weights.pop(str(len(weights) - 1)) for _ in range(2))
-    scale = float(expect(layer.config.get("lora_alpha") or rank, Real, "a lora_alpha")) / rank
+    alpha = layer.config.get("lora_alpha") or rank
+    scale = (alpha if isinstance(alpha, float) else expect(alpha, int, "a lora_alpha")) / rank
     weights["0"] = weights["0"] + (scale * (a @ b)).astype(weights["0"].dtype)
 
 
