@@ -117,7 +117,7 @@ class Model:
         rename: Mapping[str, str] | None = None,
         float16: bool = False,
     ) -> Written:
-        """Write the model as .ferry, .onnx or .pb, by the suffix; or with `format="saved_model"`.
+        """Write the model as .ferry, .onnx, .pb or .tflite; or with `format="saved_model"`.
 
         `opset` is ONNX's. The inputs and outputs in `channels_first` get their last axis in second
         place, and those in `channels_last` their second axis last. Both go by the names from before

@@ -24,7 +24,7 @@ _CHECKING = ("--strict", "--input", "--seed", "--tolerance")
     "destination",
     metavar="OUT",
     type=click.Path(path_type=Path),
-    help="The .ferry, .onnx or .pb file to write, or the folder for a SavedModel. Required.",
+    help="The .ferry, .onnx, .pb or .tflite file to write, or the folder for a SavedModel. Required.",
 )
 @click.option("--format", metavar="saved_model", help="The format, if OUT's suffix does not tell.")
 @click.option("--opset", type=int, metavar="N", help="The ONNX opset, from 11. [default: from 18]")

@@ -257,6 +257,22 @@ def test_asymmetric_weights_run_on_uint8(export):
     assert operators[1:-1] == ["QUANTIZE", "CONV_2D", "DEPTHWISE_CONV_2D", "QUANTIZE:int8"]
 
 
+@pytest.mark.parametrize("operator", ["CONV_2D", "FULLY_CONNECTED"])
+def test_integer_layers_that_are_requantized_run_on_int8(export, operator):
+    def network(x):
+        zeros, bias = (np.int8(3), np.int8(0)), levels(5, dtype="int32") * 40
+        x = ops.quantize(x, STEP, zeros[0])
+        if operator == "CONV_2D":
+            sums = ops.integer_conv(x, levels(3, 3, 4, 5), *zeros, padding="same_upper")
+        else:
+            sums = ops.integer_matmul(x, levels(4, 5), *zeros)
+        y = ops.cast(sums + bias, "float32") * floats(5, low=0.001, high=0.002)
+        return ops.dequantize(ops.quantize(y, 1, np.int8(-5)), np.float32(0.1), np.int8(-5))
+
+    operators = export(network, image(2, 4), atol=0.101)
+    assert operators == ["QUANTIZE:int8", f"{operator}:int8", "DEQUANTIZE"]
+
+
 def test_a_one_dimensional_layer_runs_on_int8(export):
     def network(x):
         return rounded(ops.conv(rounded(x, STEP), weights(3, 4, 5)) + floats(5), 0.05, -7)

@@ -157,11 +157,15 @@ def _prelu(found: Match, rewriter: Rewriter) -> Value | None:
     return prelu(x, slope.reshape(-1) if is_vector else slope) if x.ndim <= 4 else None
 
 
-@_FUSIONS.on(Call(ops.cast, Sole(Named("sums", Call(ops.integer_conv))), dtype=FLOAT32))
+_SUMS = Sole(Named("sums", Call(ops.integer_conv)))
+
+
+@_FUSIONS.on(Call(ops.cast, Sole(_SUMS + "bias") | _SUMS, dtype=FLOAT32))
 def _integer_conv_in_floats(found: Match, rewriter: Rewriter) -> Value:
     """No convolution gives int32. In float32 the sums round no more than this cast may."""
     node = found["sums"].node
-    return float_conv_of_levels(*map(rewriter.new, node.inputs), **node.attrs)
+    y = float_conv_of_levels(*map(rewriter.new, node.inputs), **node.attrs)
+    return y + ops.cast(rewriter.new(found["bias"]), FLOAT32) if "bias" in found else y
 
 
 def float_conv_of_levels(x: Value, w: Value, x_zero: Value, w_zero: Value, **attrs: Any) -> Value:

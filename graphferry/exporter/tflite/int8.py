@@ -22,7 +22,7 @@ from graphferry.exporter.tflite.rules.quantization import (
     unsigned,
 )
 from graphferry.exporter.tflite.target import Quantization, Quantized, operator_of
-from graphferry.graph import Graph, Node, TensorType, Value, rewrite
+from graphferry.graph import Graph, Node, TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, INT32, DType, is_integer
 from graphferry.passes.patterns import Call, Match, Rewriter, Rules
 
@@ -53,18 +53,6 @@ _MOST_BIAS = 2**30
 _MOST_RESCALING = 2.0**7
 """Beyond this ratio of scales, the fixed-point multipliers of the other kernels give out."""
 _MOST_AXES = 4
-
-
-def with_exact_quantizers(graph: Graph) -> Graph:
-    """Before translation: `graph`, with `quantize` as arithmetic unless it has int8 layers to feed.
-
-    QUANTIZE multiplies by the inverse of the scale, and leaves open which way a tie goes.
-    """
-    order = [node.op for node in graph.walk() if not all(x.is_constant for x in node.inputs)]
-    start = order.index(ops.dequantize) if ops.dequantize in order else len(order)
-    if ops.quantize not in order or ops.quantize in order[start:]:
-        return graph
-    return rewrite(graph, expands=lambda op: op is ops.quantize, folds_weights=True)
 
 
 _RULES = Rules()
@@ -157,14 +145,12 @@ def _operands(node: Node, wanted: Quantization) -> dict[Value, Quantized] | None
             return None
         if op_type in _KEEPING_SCALE and found.quantization != wanted:
             return None
-        if (
-            not 1 / _MOST_RESCALING
-            <= found.quantization.scale[0] / wanted.scale[0]
-            < _MOST_RESCALING
-        ):
-            return None
         operands[x] = found
-    return operands
+    scales = [operands[x].quantization.scale[0] for x in node.inputs if x in operands]
+    is_product = op_type in ("MUL", "BATCH_MATMUL")
+    ratios = np.divide(np.prod(scales) if is_product else scales, wanted.scale[0])
+    least = _MOST_RESCALING ** (-2 if is_product else -1)
+    return operands if np.all((least <= ratios) & (ratios < _MOST_RESCALING)) else None
 
 
 def _layer(node: Node, wanted: Quantization) -> Value | None:

@@ -14,11 +14,11 @@ from graphferry.exporter.tflite.container import write_model
 from graphferry.exporter.tflite.fusion import fuse
 from graphferry.exporter.tflite.int8 import (
     first_parameters,
-    with_exact_quantizers,
     with_int8_operators,
 )
 from graphferry.exporter.tflite.lists import lists_as_tensors
 from graphferry.exporter.tflite.open_sizes import starting_shapes
+from graphferry.exporter.tflite.quantizers import with_layers_between_quantizers
 from graphferry.exporter.tflite.rules.layers import LAYERS
 from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
 from graphferry.exporter.tflite.target import to_tflite
@@ -51,7 +51,7 @@ def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
     graph = simplify(without_checks(program.graph), to_tflite.load().rules, decompresses=False)
     graph = split_complex(fold_empty_results(lists_as_tensors(graph)), FLOAT32, takes_apart=True)
-    graph = fuse(with_exact_quantizers(graph))
+    graph = fuse(with_layers_between_quantizers(graph))
     translation = Translation(to_tflite, program)
     graph = translation.apply(translation.apply(widen_float_chains(graph), only=LAYERS))
     translation.check()

@@ -22,7 +22,15 @@ from graphferry.graph.dtypes import FLOAT32, INT32, is_narrow_float
 from graphferry.ops.decompositions.windows import is_empty, sizes_of
 from graphferry.ops.rules import normalize_axis
 
-LAYERS = (fused, ops.conv, ops.conv_transpose, ops.matmul, ops.max_pool, ops.integer_matmul)
+LAYERS = (
+    fused,
+    ops.conv,
+    ops.conv_transpose,
+    ops.matmul,
+    ops.max_pool,
+    ops.integer_conv,
+    ops.integer_matmul,
+)
 """Their rules come first, while they can still see the transposes and weights that they read."""
 _MOST_MATMUL_AXES = 5
 
