@@ -65,13 +65,9 @@ def _time_is_up(*_: Any) -> None:
 
 def model_in(case: Path) -> Path:
     return next(
-<<<<<<< HEAD
-        p for p in case.iterdir() if re.match(r"model\.(pb|json|onnx|tflite)|saved_|checkp", p.name)
-=======
         p
         for p in case.iterdir()
-        if re.match(r"model\.(pb|json|onnx|keras|h5)|saved_|checkp", p.name)
->>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
+        if re.match(r"model\.(pb|json|onnx|tflite|keras|h5)|saved_|checkp", p.name)
     )
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import textwrap
 from pathlib import Path
 
-<<<<<<< HEAD
-from graphferry.mappings import onnx_table, stablehlo_table, tensorflow_table, tflite_table
-=======
-from graphferry.mappings import keras_table, onnx_table, stablehlo_table, tensorflow_table
->>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
+from graphferry.mappings import (
+    keras_table,
+    onnx_table,
+    stablehlo_table,
+    tensorflow_table,
+    tflite_table,
+)
 from graphferry.mappings.table import MappingTable
 
 PAGE = Path(__file__).parent.parent / "docs" / "supported-ops.md"
@@ -37,11 +39,7 @@ def section(table: MappingTable) -> str:
 
 
 def page() -> str:
-<<<<<<< HEAD
-    tables = (tensorflow_table(), onnx_table(), tflite_table(), stablehlo_table())
-=======
-    tables = (tensorflow_table(), onnx_table(), stablehlo_table(), keras_table())
->>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
+    tables = (tensorflow_table(), onnx_table(), tflite_table(), keras_table(), stablehlo_table())
     return INTRODUCTION + "".join(section(table) for table in tables if table.mappings)
 
 

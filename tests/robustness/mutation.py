@@ -4,11 +4,8 @@ import json
 import zipfile
 import zlib
 
-<<<<<<< HEAD
-import numpy as np
-=======
 import h5py
->>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
+import numpy as np
 
 import graphferry as gf
 from graphferry.errors import suppress_refusal
@@ -140,7 +137,6 @@ def damage_ferry(path, rng):
     path.write_bytes(contents + b"%08x" % zlib.crc32(contents))
 
 
-<<<<<<< HEAD
 def _record_places(part):
     """Each field that is set and each item, at any depth, as (container, key)."""
     for key, value in part.items() if isinstance(part, dict) else enumerate(part):
@@ -177,7 +173,8 @@ def damaged_tflite(content, rng):
         return bytes(flatbuffer.encode(model))
     except (KeyError, TypeError):  # No file can hold that.
         return damaged_bytes(content, rng)
-=======
+
+
 def rewrite_keras_config(path, change):
     """Have `change` alter the config in a `.keras` or `.h5` file."""
     if path.suffix == ".h5":
@@ -191,7 +188,6 @@ def rewrite_keras_config(path, change):
     with zipfile.ZipFile(path, "w") as archive:
         for name, content in (members | {"config.json": json.dumps(config)}).items():
             archive.writestr(name, content)
->>>>>>> 51598b6 (Follow each Keras version's rules for masks, and test the Keras reader)
 
 
 def is_refused(source, feeds):
