@@ -227,11 +227,20 @@ def squeeze(x: Array, /, axes: Axes = None) -> Array:
     return x.squeeze(None if axes is None else normalize_axes(axes, x.ndim))
 
 
+def _broadcast_simplified(x: Value, shape: Value) -> Value | None:
+    sizes = shape.entries() if shape.is_constant else None
+    if sizes is None or x.rank is None or len(sizes) > x.rank:
+        return None
+    return (
+        x if all(n in (1, old) for n, old in zip(sizes[::-1], x.dims[::-1], strict=False)) else None
+    )
+
+
 @primitive(
     "broadcast_to",
     types=lambda x, shape: TensorType(x.dtype, broadcast_shapes(x.shape, shape.entries())),
     grad=lambda g, y, x, shape: (ops.unbroadcast(g, x), None),
-    simplify=_reshape_simplified,
+    simplify=_broadcast_simplified,
     samples=lambda: [sample(floats(3, 1), [2, 1, 4])],
     moves=(0,),
     domain={1: SIZE},

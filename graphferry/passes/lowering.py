@@ -9,9 +9,13 @@ from graphferry.graph.dtypes import zeros
 from graphferry.graph.text import logged
 from graphferry.passes.affine import fold_affine
 from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
+from graphferry.passes.identities import drop_identities
 from graphferry.passes.pruning import prune_control_flow
 from graphferry.passes.raising import raise_loops, raise_ops
+from graphferry.passes.raising.layers import raise_layers
+from graphferry.passes.shape_arithmetic import fold_shape_arithmetic
 from graphferry.passes.transposes import sink_transposes
+from graphferry.passes.unrolling import unroll_maps
 
 
 @logged
@@ -36,8 +40,22 @@ def lower(
 def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = True) -> Graph:
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
     graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
-    graph = lower(graph, keep, decompresses=decompresses)
+    graph = drop_identities(lower(graph, keep, decompresses=decompresses))
     return fold_affine(raise_loops(eliminate_common_subexpressions(graph), keep))
+
+
+def simplify_for_export(graph: Graph, keep: Collection[Op]) -> Graph:
+    """Like `simplify`, for a file: its sizes stay open, and its weights as narrow as they are."""
+    graph = unroll_maps(simplify(raise_layers(graph), keep, decompresses=False))
+    # Each of these uncovers work for the other.
+    graph = tidy(tidy(graph))
+    return fold_affine(lower(graph, keep, decompresses=False))
+
+
+def tidy(graph: Graph) -> Graph:
+    """A lowered `graph`, with fewer transposes, less arithmetic on sizes, and nothing repeated."""
+    graph = fold_shape_arithmetic(sink_transposes(prune_control_flow(graph)))
+    return eliminate_common_subexpressions(graph)
 
 
 def fold_empty_results(graph: Graph) -> Graph:

@@ -28,6 +28,7 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Op, TensorType, Value, rewrite
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, is_float
 from graphferry.passes.rounding import Rounding
+from graphferry.passes.sizes import Sizes
 
 Match = dict[str, Any]
 """What a pattern's names stand for. In a rule, "root" is the value that the whole pattern fits."""
@@ -185,6 +186,11 @@ class _Filtered(Pattern):
         return (more for more in self.pattern.match(x, found) if self.test(x, more))
 
 
+def call_of(*choices: Op) -> Pattern:
+    """A result of any of these ops."""
+    return Either(*(Call(op) for op in choices))
+
+
 def constant(name: str) -> Pattern:
     """Any constant."""
     return Named(name).where(lambda x: x.is_constant)
@@ -195,6 +201,13 @@ def number_of(x: Value) -> float:
     if x.known is None or not isinstance(x.type, TensorType) or x.shape != ():
         return math.nan
     return float(x.known) if is_float(x.dtype) or x.dtype.kind in "biu" else math.nan
+
+
+def holds_zeros(x: Value) -> bool:
+    """Whether `x` only repeats or rearranges a constant that is all zero."""
+    while x.node is not None and x.node.op.moves == (0,):
+        x = x.node.inputs[0]
+    return x.is_constant and isinstance(x.type, TensorType) and not any(x.known.tobytes())
 
 
 def is_about(a: float, b: float, like: Value) -> bool:
@@ -232,6 +245,10 @@ class Rewriter:
     @cached_property
     def rounding(self) -> Rounding:
         return Rounding(self.graph)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.graph)
 
     def new(self, old: Value) -> Value:
         """What stands in the new graph for a value that the matched nodes read."""

@@ -62,6 +62,8 @@ def _mark(graph: Graph, wanted: Iterable[Value], live: set[Value]) -> None:
                 _mark_regions(node, live)
             else:
                 live.update(node.inputs)
+                for body in node.subgraphs:
+                    _mark(body, (*body.inputs, *body.outputs), live)
 
 
 def _mark_regions(node: Node, live: set[Value]) -> None:

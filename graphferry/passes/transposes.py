@@ -55,7 +55,7 @@ class _Sinker:
         if node.returns_tuple or not all(isinstance(x.type, TensorType) for x in inputs):
             return None
         perms = [
-            None if self._is_fixed(old) else _perm_of(new)
+            None if self._is_fixed(old) or _is_swapped_product(new) else _perm_of(new)
             for old, new in zip(node.inputs, inputs, strict=True)
         ]
         if (perm := max(filter(None, perms), key=len, default=None)) is None:
@@ -101,6 +101,13 @@ def _key(x: Value, perm: Perm) -> tuple[Any, ...]:
 def _perm_of(x: Value) -> Perm | None:
     node = x.made_by(ops.transpose)
     return node.attrs["perm"] if node and node.inputs[0].rank is not None else None
+
+
+def _is_swapped_product(x: Value) -> bool:
+    """Such as the scores of Keras's attention, which would be hard to recognise in another layout."""
+    if not (perm := _perm_of(x)) or x.node is None or not x.node.inputs[0].made_by(ops.matmul):
+        return False
+    return len(perm) > 3 and tuple(perm) == (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
 
 
 def _merged_transpose(x: Value, perm: Perm) -> Value:

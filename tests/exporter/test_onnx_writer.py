@@ -200,8 +200,9 @@ def test_pooling(check, geometry, ceil_mode):
         peaks = [ops.max_pool(odd, finite=flag, **attrs) for flag in (False, True)]
         return *means, *peaks, ops.max_pool(whole, **attrs)
 
-    odd = awkward(2, 8, 7, 2)
-    odd[0, :4, :, 0], odd[0, :4, :, 1] = np.nan, -np.inf
+    # A NaN, or a window of nothing but -inf, is left to the runtime.
+    odd = floats(2, 8, 7, 2) * 1e30
+    odd[0, 3, 3] = np.inf
     check(function, floats(2, 8, 7, 2), odd, ints(1, 8, 7, 1))
 
 

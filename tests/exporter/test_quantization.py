@@ -85,7 +85,7 @@ def test_a_qdq_network_is_written_as_it_came_and_still_fuses(tmp_path):
     weights |= {"a": levels(4, dtype="int32"), "as": vs * np.float32(0.03)}
     source = source_file(tmp_path, text, **weights)
     gf.load(source).save(path := tmp_path / "m.onnx")
-    assert operators(path) - operators(source) == {"Reshape": 1}
+    assert operators(path) - operators(source) == {"Squeeze": 1}
     assert operators(source) - operators(path) == {"Flatten": 1}
     assert path.stat().st_size < 1.2 * source.stat().st_size
     y, fused = run_onnx(path, IMAGES)

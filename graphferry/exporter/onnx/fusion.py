@@ -10,11 +10,22 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
+from graphferry.exporter.onnx.open_sizes import strided_spread
 from graphferry.graph import Graph, Node, Op, Value, composite, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT16, FLOAT32
-from graphferry.ops.rules import normalize_axes
-from graphferry.passes.affine import PADDED_CONV, biased
-from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, Sole, constant
+from graphferry.ops.rules import listed, normalize_axes
+from graphferry.passes.affine import PADDED_CONV, biased, unpadded
+from graphferry.passes.patterns import (
+    Call,
+    Match,
+    Named,
+    Pattern,
+    Rewriter,
+    Rules,
+    Sole,
+    constant,
+    number_of,
+)
 from graphferry.passes.raising.arithmetic import arithmetic_rules
 
 
@@ -26,6 +37,11 @@ def conv_with_bias(x: Value, w: Value, bias: Value, /, geometry: Any) -> Value:
 @composite("gemm", is_registered=False)
 def gemm(a: Value, b: Value, bias: Value, /) -> Value:
     return a @ b + bias
+
+
+@composite("clamp", is_registered=False, elementwise=True)
+def clamp(x: Value, low: Value, high: Value, /) -> Value:
+    return ops.clip(x, low, high)
 
 
 @composite("global_average", is_registered=False)
@@ -66,10 +82,13 @@ def expanded_at(opset: int) -> set[Op]:
 
 def raise_to_operators(graph: Graph, opset: int) -> Graph:
     """Arithmetic for which `opset` has no operator stays as the source wrote it."""
-    rules = arithmetic_rules(
-        graph, lambda op, found: has_operator(op, opset) and found["root"].dtype == FLOAT32
-    )
-    return rules.apply(graph, folds_weights=True)
+
+    def accepts(op: Op, found: Match) -> bool:
+        # ONNX has no Erfc, which takes 30 nodes, so Keras's GELU is written with Erf instead.
+        is_shorter = op is ops.gelu and "erfc" in found
+        return found["root"].dtype == FLOAT32 and (has_operator(op, opset) or is_shorter)
+
+    return arithmetic_rules(graph, accepts).apply(graph, folds_weights=True)
 
 
 def fuse_layers(graph: Graph) -> Graph:
@@ -82,8 +101,42 @@ def fuse_channels_first(graph: Graph) -> Graph:
     return _CHANNELS_FIRST.apply(graph, folds_weights=True)
 
 
+@_LAYERS.on(Call(ops.max_pool, Named("x", Call(ops.pad)), padding="valid", ceil_mode=False))
+def _padded_max_pool(found: Match, rewriter: Rewriter) -> Value | None:
+    """After a ReLU, zeros win no window that holds any of the image."""
+    attrs, inner = found["root"].node.attrs, unpadded(found["x"])
+    if inner is None or not (inner[0].made_by(ops.relu) or inner[0].made_by(ops.relu6)):
+        return None
+    if set(listed(attrs["dilations"])) != {1} or (inner[1].sum(1) >= attrs["window"]).any():
+        return None
+    return ops.max_pool(rewriter.new(inner[0]), **{**attrs, "padding": inner[1]})
+
+
+_LOW, _HIGH = (constant(name).where(lambda x: x.shape == ()) for name in ("low", "high"))
+_CLIPPED = Call(ops.minimum, Sole(Call(ops.maximum, "x", _LOW)), _HIGH) | Call(
+    ops.maximum, Sole(Call(ops.minimum, "x", _HIGH)), _LOW
+)
+
+
+@_LAYERS.on(_CLIPPED.where(lambda y: y.dtype in (FLOAT32, FLOAT16)))
+def _clip(found: Match, rewriter: Rewriter) -> Value | None:
+    is_ordered = -np.inf < found["low"].known <= found["high"].known < np.inf
+    return clamp(rewriter.new(found["x"]), found["low"], found["high"]) if is_ordered else None
+
+
+_WRAPPED = Call(ops.select, Call(ops.less, "index", 0), Named("index") + constant("size"), "index")
+
+
+@_LAYERS.on(Call(ops.gather, "x", _WRAPPED, wrap=False, batch_dims=0))
+def _wrapping_gather(found: Match, rewriter: Rewriter) -> Value | None:
+    """Keras counts a negative index from the end by hand, which Gather does itself."""
+    x, axis = rewriter.new(found["x"]), found["root"].node.attrs["axis"]
+    fits = x.rank and number_of(found["size"]) == x.dims[axis]
+    return ops.gather(x, rewriter.new(found["index"]), axis) if fits else None
+
+
 _A, _B = (Named(name).where(lambda x: x.rank == 2) for name in "ab")
-_LAYER = (Call(ops.conv) | _A @ _B).where(lambda y: y.rank and y.dims[-1])
+_LAYER = (Call(ops.conv) | Call(strided_spread) | _A @ _B).where(lambda y: y.rank and y.dims[-1])
 _NARROWLY_BIASED = (
     Sole(Named("product", _LAYER)) + Named("bias", Call(ops.dequantize) | Call(ops.cast))
 ).given(lambda found: found["bias"].shape == found["product"].dims[-1:])
@@ -97,6 +150,8 @@ def _biased_layer(found: Match, rewriter: Rewriter) -> Value | None:
         bias = ops.constant(np.broadcast_to(bias.known.reshape(-1), channels).copy())
     if conv := y.made_by(ops.conv):
         return conv_with_bias(*conv.inputs, bias, conv.attrs)
+    if (spread := y.made_by(strided_spread)) and len(spread.inputs) == 2:
+        return strided_spread(*spread.inputs, bias, **spread.attrs)
     return gemm(*product.inputs, bias) if (product := y.made_by(ops.matmul)) else None
 
 

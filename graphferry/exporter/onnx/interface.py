@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 
-from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.exporter.onnx.encoding import Encoder, declare
 from graphferry.exporter.onnx.target import OPTIONAL_OPSET, OpsetTooOld
@@ -19,6 +18,7 @@ from graphferry.formats.onnx.tensors import decode_type
 from graphferry.graph import Graph, OptionalType, Program, TensorType, Type, Value, rewrite
 from graphferry.graph.dtypes import Array
 from graphferry.graph.types import compatible, tensor_type, type_of, unlabelled
+from graphferry.passes.ranks import with_inferred_ranks
 
 
 def with_declarable_inputs(program: Program) -> Program:
@@ -26,16 +26,12 @@ def with_declarable_inputs(program: Program) -> Program:
 
     An input's open rank becomes that which its readers need, or else that of its default.
     """
+    program = replace(program, graph=with_inferred_ranks(program.graph))
     saved = {**program.defaults, **program.state}
 
     def ranked(name: str, x: Value) -> Type:
         if not isinstance(x.type, TensorType) or x.shape is not None:
             return x.type
-        for node in program.graph.nodes:
-            if node.op is ops.ensure_shape and node.inputs[0] is x:
-                return node.outputs[0].type
-            if node.op in (ops.conv, ops.max_pool, ops.avg_pool) and x in node.inputs:
-                return TensorType(x.dtype, (None,) * node.outputs[0].ndim)
         return TensorType(x.dtype, (None,) * saved[name].ndim) if name in saved else x.type
 
     names, given = (*program.inputs, *program.state), [x.type for x in program.graph.inputs]

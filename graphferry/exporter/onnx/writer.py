@@ -23,8 +23,9 @@ from graphferry.exporter.onnx.interface import (
 )
 from graphferry.exporter.onnx.lists import has_holes, simplify_lists
 from graphferry.exporter.onnx.older_opsets import OlderTranslation
+from graphferry.exporter.onnx.open_sizes import strided_spread, upsample, with_relative_sizes
 from graphferry.exporter.onnx.optimiser import guard_against_optimiser
-from graphferry.exporter.onnx.rules.quantization import opset_for_quantization
+from graphferry.exporter.onnx.rules.quantization import INT4_OPSET, opset_for_quantization
 from graphferry.exporter.onnx.rules.sequences import holes_as_zeros
 from graphferry.exporter.onnx.target import (
     DEFAULT_OPSET,
@@ -47,6 +48,7 @@ from graphferry.formats.onnx.writing import write_model
 from graphferry.graph import (
     Builder,
     Graph,
+    Node,
     OptionalType,
     Program,
     SequenceType,
@@ -55,18 +57,21 @@ from graphferry.graph import (
     rewrite,
 )
 from graphferry.graph.dtypes import FLOAT64, Array
+from graphferry.graph.types import static_size
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.levels import rearrange_levels
-from graphferry.passes.lowering import fold_empty_results, simplify
-from graphferry.passes.transposes import sink_transposes
+from graphferry.passes.lowering import fold_empty_results, simplify_for_export, tidy
+from graphferry.passes.raising.packed_weights import with_int4_weights
 from graphferry.runtime.precision import widen_float_chains
 
 _FFT_DTYPE = FLOAT64
 """In float32, onnxruntime loses several digits unless the length is a power of two."""
-_CHANNELS_FIRST = (
+_WITH_OWN_LAYOUT = (
     *(ops.conv, fusion.conv_with_bias, ops.conv_transpose, ops.max_pool, ops.avg_pool),
-    *(ops.depth_to_space, ops.space_to_depth, ops.integer_conv),
+    *(ops.depth_to_space, ops.space_to_depth, ops.integer_conv, strided_spread),
+    *(ops.resize, upsample, ops.lstm, ops.gru, ops.rnn),
 )
+"""They are exported first, so that the transposes and reshapes around them can cancel."""
 
 
 def write_onnx(
@@ -132,16 +137,25 @@ def _translated(program: Program, version: int) -> Graph:
     """The graph in native nodes of that opset."""
     keep = {*to_onnx.load().rules, ops.reduce_mean} - fusion.expanded_at(version)
     graph = without_checks(program.graph)
-    graph = widen_float_chains(simplify(graph, keep, decompresses=False), keeps_float16=True)
+    if any(node.op is ops.einsum and not _has_fixed_sizes(node) for node in graph.walk()):
+        # Its rule would expand it, too late for the arithmetic on sizes to be folded.
+        keep -= {ops.einsum}
+    if version >= INT4_OPSET:
+        graph = with_int4_weights(graph)
+    graph = widen_float_chains(simplify_for_export(graph, keep), keeps_float16=True)
     graph = rearrange_levels(simplify_lists(fold_empty_results(graph)))
-    graph = fusion.fuse_layers(guard_against_optimiser(fusion.raise_to_operators(graph, version)))
+    graph = guard_against_optimiser(fusion.raise_to_operators(graph, version))
+    graph = fusion.fuse_layers(with_relative_sizes(graph))
     translation = OlderTranslation(program, version, strictly_rounded(graph))
-    graph = split_complex(graph, _FFT_DTYPE)
-    laid_out = sink_transposes(translation.apply(graph, only=_CHANNELS_FIRST))
+    laid_out = tidy(translation.apply(split_complex(graph, _FFT_DTYPE), only=_WITH_OWN_LAYOUT))
     laid_out = fusion.fuse_channels_first(rewrite(rearrange_levels(laid_out), folds_weights=True))
     native = translation.apply(_with_whole_sequences(fusion.fuse_splits(laid_out)))
     translation.check_opset(native)
     return native
+
+
+def _has_fixed_sizes(node: Node) -> bool:
+    return all(static_size(x.shape) for x in node.inputs)
 
 
 def _with_whole_sequences(graph: Graph) -> Graph:

@@ -167,7 +167,7 @@ def _gated(gate: Pattern, factor: float) -> Pattern:
 def _gelu_pattern() -> Pattern:
     sloped, small = Scaled(_X, "slope"), Scaled(_X, "cubic")
     erf = (Call(ops.erf, sloped) + 1).given(_has_factors(slope=0.5**0.5))
-    erfc = Call(ops.erfc, sloped).given(_has_factors(slope=-(0.5**0.5)))
+    erfc = Named("erfc", Call(ops.erfc, sloped)).given(_has_factors(slope=-(0.5**0.5)))
     square = Scaled(small * small | Call(ops.pow, _X, 2), "cubic")
     cube = Scaled(small * square | Call(ops.pow, _X, 3), "cubic")
     tanh = Call(ops.tanh, Scaled(_X + cube | sloped * (square + 1), "slope")) + 1
@@ -180,7 +180,7 @@ def _gelu(found: Match, rewriter: Rewriter) -> Value:
     return _raised(ops.gelu, found, rewriter.new(found["x"]), approximate="cubic" in found)
 
 
-@_SILU.on(_X * Call(ops.sigmoid, _X | _X * 1))
+@_SILU.on(_X * Call(ops.sigmoid, _X))
 def _silu(found: Match, rewriter: Rewriter) -> Value:
     return _raised(ops.silu, found, rewriter.new(found["x"]))
 

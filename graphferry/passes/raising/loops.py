@@ -12,6 +12,7 @@ from graphferry.graph.rewrite import Rule
 from graphferry.graph.types import static_size
 from graphferry.ops.indexing import END
 from graphferry.ops.loop_limits import conjuncts
+from graphferry.passes.patterns import holds_zeros
 from graphferry.passes.raising.sizes import symbolic_count, symbolic_size
 
 StackingLoop = Callable[[Sequence[Value], Graph, Graph, Mapping[int, Value], Rule], list[Value]]
@@ -179,6 +180,9 @@ class _Lists:
             outputs[p] = self._unstacked(outputs[p])
             if reserved := inputs[p].made_by(ops.sequence_resize):
                 outputs[p] = self._resized(outputs[p], reserved.inputs[1])
+                if p in latest and reserved.inputs[1].entries() == (1,):
+                    state, steps = latest[p]
+                    self._tensors[outputs[p]] = _latest(inputs[state], outputs[state], steps)[None]
         return outputs
 
     def _write(self, loop: Node, inputs: Sequence[Value], position: int) -> Node | None:
@@ -218,6 +222,13 @@ class _Lists:
                 for node in readers
             )
         )
+
+
+def _latest(first: Value, last: Value, steps: Value) -> Value:
+    """The place of a list to which each step wrote the state: zeros, if there was no step."""
+    if steps.known or holds_zeros(first):
+        return last
+    return ops.select(steps > 0, last, ops.zero(last.dtype))
 
 
 def _checked_length(length: Value) -> Value:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Node, Op, Value
+from graphferry.graph import Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array, zeros
 from graphferry.ops.indexing import END
 from graphferry.passes.patterns import Call, Match, Named, Number, Pattern, Rewriter, Rules
@@ -176,11 +176,9 @@ def _as_layer(found: Match, rewriter: Rewriter) -> Sequence[Value]:
 
     def run() -> list[Value]:
         # The loop's sums would spread a batch of one over that of the state.
-        batch = ops.size_of(x, 1)
-        if x.dims[1] in (None, 1):
-            for state in dict.fromkeys(states):
-                batch = ops.select(ops.equal(batch, 1), ops.size_of(state, 0), batch)
-        rows = ops.broadcast_to(x, [ops.size_of(x, 0), batch, len(w)])
+        rows = x
+        for state in dict.fromkeys(states) if x.dims[1] in (None, 1) else ():
+            rows = ops.broadcast_to(rows, [ops.size_of(state, 0), 1])
         if cell.op is ops.lstm:
             ys, *last = ops.lstm(rows, w, r, bias, *states, ops.zero(x.dtype), END, reverse)
         else:
@@ -196,4 +194,11 @@ def _as_layer(found: Match, rewriter: Rewriter) -> Sequence[Value]:
         empty = (ops.constant(ops.stack_rows([], y.tensor, reverse)) for y in stacked)
         return [*(outer[state] for state in body.state), *empty]
 
+    # With no steps, a layer differs from the loop in the open batch size of the empty result,
+    # which TensorFlow refuses to stack and ONNX leaves undefined. A file need not branch for that,
+    # but only where it would give back a state that is spread over a larger batch.
+    if not current_builder().replaces(cell.op):
+        batches = {(rewriter.sizes.dims(y) or ())[:1] for y in (found["row"], *cell.states)}
+        if len(batches) == 1 or not any(rewriter.readers[y] for y in loop.outputs[: len(states)]):
+            return run()
     return ops.cond(ops.size_of(x, 0) > 0, run, no_steps)

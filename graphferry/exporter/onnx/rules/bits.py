@@ -9,6 +9,7 @@ from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible, Site
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import BOOL, FLOAT64, INT64, Array, DType, dtype_name, is_float
+from graphferry.passes.patterns import number_of
 
 _BITCAST_OPSET = 26
 _RENAMES = {
@@ -32,6 +33,8 @@ def _shift(x: Value, count: Value, direction: str) -> Value:
     unsigned = _unsigned(x.dtype)
     bits, count = ops.cast(x, unsigned), ops.cast(count, unsigned)
     shifted = node("BitShift", bits, count, direction=direction, result=unsigned)
+    if count.is_constant and (count.known < 8 * unsigned.itemsize).all():
+        return ops.cast(shifted, x.dtype)
     # Before opset 28, a shift by the width or more is not defined.
     return ops.cast(shifted * ops.cast(count < 8 * unsigned.itemsize, unsigned), x.dtype)
 
@@ -45,6 +48,9 @@ def left_shift(x: Value, count: Value) -> Value:
 def right_shift(x: Value, count: Value) -> Value:
     if x.dtype.kind == "u":
         return _shift(x, count, "RIGHT")
+    if x.dtype.kind == "i" and 0 <= (places := number_of(count)) < 8 * x.dtype.itemsize - 1:
+        # OpenVINO saturates in a cast between signed and unsigned integers.
+        return (x - x % 2 ** int(places)) / 2 ** int(places) if places else x
     signs = -ops.cast(x < 0, x.dtype)
     return ops.bitwise_xor(_shift(ops.bitwise_xor(x, signs), count, "RIGHT"), signs)
 

@@ -13,7 +13,7 @@ from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.shared_forms import gathered_rows, row_numbers
 from graphferry.exporter.targets import MissingKernel
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING, is_float
+from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING
 from graphferry.ops.rules import normalize_axis
 
 
@@ -82,11 +82,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str, wrap: b
     refuse_narrow_floats(x)
     # Not ScatterND, in which onnxruntime's threads race over duplicate indices.
     rows = ops.broadcast_to(rows[:, None], ops.shape_of(updates))
-    result = _combined(table, rows, updates, reduction)
-    if reduction in ("min", "max") and is_float(x.dtype):
-        marks = [ops.cast(ops.is_nan(values), INT32) for values in (table, updates)]
-        result = ops.select(_combined(marks[0], rows, marks[1], "max") > 0, np.nan, result)
-    return ops.reshape(result, shape)
+    return ops.reshape(_combined(table, rows, updates, reduction), shape)
 
 
 def _combined(x: Value, indices: Value, updates: Value, reduction: str) -> Value:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
-from graphferry.exporter.onnx.fusion import channel_affine, gemm, has_operator, pieces
+from graphferry.exporter.onnx.fusion import channel_affine, clamp, gemm, has_operator, pieces
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer
@@ -70,6 +70,17 @@ def relu6(x: Value) -> Value:
     return node("Clip", x, ops.constant(0, x.dtype), ops.constant(6, x.dtype))
 
 
+@to_onnx(clamp)
+def clip(x: Value, low: Value, high: Value) -> Value:
+    return node("Clip", x, low, high)
+
+
+@to_onnx(ops.hard_sigmoid)
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    only_if(x.dtype in _FLOATS)
+    return node("HardSigmoid", x, alpha=alpha, beta=beta)
+
+
 def _with_alpha(op_type: str, x: Value, alpha: float) -> Value:
     # Attributes are float32, which would cost a float64 its precision.
     only_if(x.dtype in _FLOATS)
@@ -91,6 +102,9 @@ def gelu(x: Value, approximate: bool, *, site: Site) -> Value:
         # The same function, without the digits that 1 + tanh loses where tanh is near -1.
         refuse_narrow_floats(x)
         return x / (1 + ops.exp(x * (x * x * (-0.044715 * _SLOPE) - _SLOPE)))
+    if x.dtype == FLOAT32 and not has_operator(ops.gelu, site.opset):
+        # As the operator is defined, and as runtimes recognise it.
+        return x * (ops.erf(x / 2**0.5) + 1) * 0.5
     return node("Gelu", x, approximate="tanh" if approximate else "none")
 
 
@@ -176,55 +190,3 @@ def depth_to_space(x: Value, size: int, channels_outermost: bool, *, site: Site)
 def space_to_depth(x: Value, size: int, channels_outermost: bool, *, site: Site) -> Value:
     only_if(not channels_outermost and not is_empty(x))
     return layer(site, "SpaceToDepth", ops.ensure_rank(x, 4), blocksize=size)
-
-
-@to_onnx(ops.resize)
-def resize(
-    x: Value,
-    sizes: Value,
-    axes: Sequence[int],
-    method: str,
-    coordinates: str,
-    rounding: str,
-    *,
-    site: Site,
-) -> Value:
-    only_if(x.rank == 4 and x.dtype in _FLOATS and tuple(axes) in ((1, 2), (2, 3)))
-    only_if(not is_empty(x, site.shape or ()))
-    shape = sizes_of(x)
-    shape[axes[0]], shape[axes[1]] = ops.cast(ops.ensure_shape(sizes, (2,)), INT64)
-    if method == "linear":
-        only_if(coordinates != "half_pixel_unshifted")
-        attrs = {"coordinate_transformation_mode": coordinates}
-    else:
-        # Runtimes round positions in their own ways, which agree only for plain repetition.
-        only_if(all(_repeats(x.dims[a], shape[a], coordinates, rounding) for a in axes))
-        attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    factors = [_factor(x.dims[axis], shape[axis]) for axis in axes]
-    if None not in factors:
-        scales = np.ones(4, FLOAT32)
-        scales[list(axes)] = factors
-        return node("Resize", x, None, scales, mode=method, **attrs)
-    wanted = ops.integers(shape)
-    if not wanted.is_constant:
-        # ONNX's inference takes a list of sizes to be empty unless it can tell its length.
-        # In a subgraph it cannot read outer constants, so only broadcasting tells it that.
-        wanted = node("Reshape", wanted, ops.constant([4], INT64), result=wanted)
-        wanted = node("Add", wanted, np.zeros(4, INT64), result=wanted)
-    return node("Resize", x, None, None, wanted, mode=method, **attrs)
-
-
-def _factor(size: int | None, count: Value) -> int | None:
-    """By how much an axis grows, if that is a power of two, and so exact as a scale."""
-    if not size or count.known is None or int(count.known) % size:
-        return None
-    factor = int(count.known) // size
-    return factor if factor.bit_count() == 1 else None
-
-
-def _repeats(size: int | None, count: Value, coordinates: str, rounding: str) -> bool:
-    if not size or not (factor := _factor(size, count)):
-        return False
-    places = ops.constant(np.arange(size))
-    picked = ops.resize(places, [count], (0,), "nearest", coordinates, rounding).known
-    return picked is not None and np.array_equal(picked, places.known.repeat(factor))

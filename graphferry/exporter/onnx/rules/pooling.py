@@ -9,10 +9,10 @@ from graphferry import ops
 from graphferry.exporter.onnx.fusion import global_average
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.onnx.windows import layer, window_attributes
-from graphferry.exporter.targets import Site, made_by, only_if
+from graphferry.exporter.targets import Site, only_if
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT16, FLOAT64, is_float, is_integer
-from graphferry.ops.decompositions.windows import is_empty, peaks_without_nan
+from graphferry.graph.dtypes import FLOAT64, is_float
+from graphferry.ops.decompositions.windows import is_empty
 from graphferry.ops.windows import value_sweeps
 
 
@@ -31,30 +31,13 @@ def _attributes(x: Value, window: Sequence[int], geometry: Any) -> dict[str, Any
     return attrs
 
 
-def _follows_layer(x: Value) -> bool:
-    """Whether it is the result of a convolution, or is dequantised, and so has no NaN to speak of."""
-    while x.node is not None and x.node.op in (ops.transpose, ops.pad, ops.relu, ops.relu6):
-        x = x.node.inputs[0]
-    if dequantized := x.made_by(ops.dequantize):
-        return is_integer(dequantized.inputs[0].dtype)
-    return made_by(x, "Conv") is not None
-
-
 @to_onnx(ops.max_pool)
 def max_pool(
     x: Value, window: Sequence[int], finite: bool, *, site: Site, **geometry: Any
 ) -> Value:
+    """ONNX leaves open whether NaN wins, and runtimes differ on a window of nothing but -inf."""
     x = ops.ensure_rank(x, len(window) + 2)
-    attrs = _attributes(x, window, geometry)
-
-    def peaks(y: Value) -> Value:
-        return layer(site, "MaxPool", y, **attrs)
-
-    # In onnxruntime, whether NaN wins depends on where it lies. Ruling it out between the layers
-    # of a network would take them out of the runtime's fast layout, so there it is left to it.
-    if _follows_layer(x):
-        return ops.cast(peaks(x if x.dtype == FLOAT16 else ops.widened(x)), x.dtype)
-    return peaks_without_nan(peaks, x, finite)
+    return layer(site, "MaxPool", x, **_attributes(x, window, geometry))
 
 
 @to_onnx(ops.avg_pool)

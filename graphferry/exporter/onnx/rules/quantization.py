@@ -15,8 +15,9 @@ from graphferry.graph import Graph, Value
 from graphferry.graph.dtypes import FLOAT32, INT32, dtype_name, is_integer
 from graphferry.ops.decompositions.windows import is_empty, padded, sizes_of
 from graphferry.ops.windows import value_sweeps
+from graphferry.passes.raising.packed_weights import unpacked_weights
 
-_BLOCKS_OPSET = 21
+_BLOCKS_OPSET = INT4_OPSET = 21
 _LEVELS_OPSETS = {
     **dict.fromkeys(["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"], 19),
     **dict.fromkeys(["int4", "uint4", "int16", "uint16"], 21),
@@ -27,7 +28,7 @@ _MOST_UNSATURATED = 64
 
 def opset_for_quantization(graph: Graph) -> int:
     """The lowest at which the quantised tensors of `graph` keep their dtypes and their operators."""
-    versions = [0]
+    versions = [INT4_OPSET if unpacked_weights(graph) else 0]
     for each in graph.walk():
         if each.op in (ops.quantize, ops.dequantize):
             levels = each.outputs[0] if each.op is ops.quantize else each.inputs[0]

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from graphferry import ops
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Inexpressible
@@ -14,6 +12,7 @@ from graphferry.graph import TensorType, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, INT32, INT64
 from graphferry.ops.decompositions.windows import is_empty
 from graphferry.ops.indexing import END
+from graphferry.passes.patterns import holds_zeros
 
 
 def _layer(
@@ -29,73 +28,41 @@ def _layer(
     """`weights` are those for the input and the state, and both biases in one vector."""
     x, (w, r, bias) = ops.ensure_rank(x, 3), weights
     (steps, batch, _), units = x.dims, r.dims[0]
-    if x.dtype != FLOAT32 or not units or is_empty(x):
+    if x.dtype != FLOAT32 or not units or is_empty(x, w):
         raise Inexpressible("onnxruntime runs it only on float32, with a known number of units")
-    shape, count = [ops.size_of(x, 1), units], ops.size_of(x, 0)
-    given, initial = initial, [ops.broadcast_to(state, shape) for state in initial]
     is_full = lengths.known is not None and (lengths.known >= (steps or END)).all()
-    limits = ops.broadcast_to(ops.clip(ops.flatten(ops.cast(lengths, INT64)), 0, count), shape[:1])
-
-    def run() -> list[Value]:
-        ys, *final = node(
-            op_type,
-            x,
-            *(ops.matrix_transpose(matrix)[None] for matrix in (w, r)),
-            bias[None],
-            None if is_full else ops.cast(limits, INT32),
-            *(state[None] for state in initial),
-            *extra,
-            result=[
-                TensorType(FLOAT32, (steps, 1, batch, units)),
-                *[TensorType(FLOAT32, (1, batch, units))] * len(initial),
-            ],
-            hidden_size=units,
-            direction="reverse" if reverse else "forward",
-            **attrs,
-        )
-        final = [ops.squeeze(state, 0) for state in final]
-        if not is_full:
-            # onnxruntime zeroes the state of a sequence that has no steps.
-            has_steps = limits[:, None] > 0
-            final = [ops.select(has_steps, *pair) for pair in zip(final, initial, strict=True)]
-        return [ops.squeeze(ys, 1), *final]
-
-    def nothing() -> list[Value]:
-        return [ops.broadcast_to(ops.zero(FLOAT32), [count, *shape]), *initial]
-
-    # onnxruntime fails on an empty input.
-    ys, *final = ops.cond(ops.size_of(x) > 0, run, nothing)
+    count, batch_size = ops.size_of(x, 0), ops.gather(ops.shape_of(x), [1])
+    limits = ops.broadcast_to(ops.clip(ops.flatten(ops.cast(lengths, INT64)), 0, count), batch_size)
+    has_steps = count > 0 if is_full else limits[:, None] > 0
+    states = [None if holds_zeros(state) else state for state in initial]
     if current_builder().source.op_type == op_type:
-        return [ys, *final]
-    return _with_nans(ys, final, x, given, None if is_full else limits, reverse)
-
-
-def _with_nans(
-    ys: Value,
-    final: Sequence[Value],
-    x: Value,
-    initial: Sequence[Value],
-    limits: Value | None,
-    reverse: bool,
-) -> list[Value]:
-    """A NaN spoils the rest of its sequence, but onnxruntime's kernels turn it into a number.
-
-    A layer that was this very operator in its source is left as it was.
-    """
-
-    def count(y: Value) -> Value:
-        return ops.reduce_sum(ops.cast(ops.is_nan(y), FLOAT32), [-1], keepdims=True)
-
-    def within_limits(counts: Value) -> Value:
-        if limits is None:
-            return counts
-        steps = ops.arange(0, ops.size_of(x, 0), 1)[:, None, None]
-        return ops.select(steps < limits[:, None], counts, 0)
-
-    seen = within_limits(sum(map(count, dict.fromkeys(initial)), count(x)))
-    so_far = within_limits(ops.cumsum(seen, 0, reverse=reverse)) > 0
-    ever = ops.reduce_sum(seen, [0]) > 0
-    return [ops.select(so_far, np.nan, ys), *(ops.select(ever, np.nan, y) for y in final)]
+        # It was this very operator in its source, which broadcasts nothing.
+        has_steps = ops.constant(True)
+    else:
+        shape = ops.concat(batch_size, [units])
+        states = [None if state is None else ops.broadcast_to(state, shape) for state in states]
+    ys, *final = node(
+        op_type,
+        x,
+        *(ops.matrix_transpose(matrix)[None] for matrix in (w, r)),
+        bias[None],
+        None if is_full else ops.cast(limits, INT32),
+        *(None if state is None else state[None] for state in states),
+        *extra,
+        result=[
+            TensorType(FLOAT32, (steps, 1, batch, units)),
+            *[TensorType(FLOAT32, (1, batch, units))] * len(states),
+        ],
+        hidden_size=units,
+        direction="reverse" if reverse else "forward",
+        **attrs,
+    )
+    results = [ops.squeeze(ys, 1)]
+    for first, last in zip(states, (ops.squeeze(state, 0) for state in final), strict=True):
+        # onnxruntime zeroes the state of a sequence that has no steps.
+        is_right = first is None or (has_steps.is_constant and has_steps.known.all())
+        results.append(last if is_right else ops.select(has_steps, last, first))
+    return results
 
 
 def _require_plain(activations: Any, usual: Any, *options: Any) -> None:

@@ -83,14 +83,10 @@ def in_order(x: Value) -> Value:
 
 
 def _extreme(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value:
-    if is_float(x.dtype):
-        y = _reduce(op_type, x, axes, keepdims)
-        # onnxruntime passes over any NaN but the first element.
-        return ops.select(ops.reduce_any(ops.is_nan(x), axes, keepdims), np.nan, y)
     if x.dtype == np.uint64:
         y = _reduce(op_type, in_order(x), axes, keepdims)
         return ops.bitwise_xor(ops.cast(y, x.dtype), np.uint64(2**63))
-    if x.dtype in (INT32, INT64):
+    if is_float(x.dtype) or x.dtype in (INT32, INT64):
         return _reduce(op_type, x, axes, keepdims)
     # The extreme of nothing has to be that of the narrow dtype.
     limits = np.iinfo(x.dtype)
@@ -107,20 +103,15 @@ def _logical(op_type: str, x: Value, axes: Axes | Value, keepdims: bool, *, site
 @to_onnx(ops.reduce_mean)
 def reduce_mean(x: Value, axes: Axes | Value, keepdims: bool) -> Value:
     gone = normalize_axes(axes, x.rank) if x.rank and not isinstance(axes, Value) else ()
-    # onnxruntime's mean of nothing is 0.
-    if is_float(x.dtype) and gone and all(x.dims[axis] for axis in gone):
+    # ONNX leaves the mean of nothing undefined, and onnxruntime's is 0.
+    if is_float(x.dtype) and gone and 0 not in x.dims:
         return _reduce("ReduceMean", x, axes, keepdims)
     return ops.reduce_mean.expand([x], {"axes": axes, "keepdims": keepdims})
 
 
 def _position(op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
     result = ops.reduced_type(x, axis, keepdims, INT64)
-    found = node(op_type, in_order(x), axis=axis, keepdims=int(keepdims), result=result)
-    if not is_float(x.dtype):
-        return found
-    is_nan = ops.is_nan(x)
-    first_nan = ops.argmax(ops.cast(is_nan, np.uint8), axis, keepdims)
-    return ops.select(ops.reduce_any(is_nan, axis, keepdims), first_nan, found)
+    return node(op_type, in_order(x), axis=axis, keepdims=int(keepdims), result=result)
 
 
 @to_onnx(ops.log_softmax)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphferry import ops
+from graphferry.exporter.onnx.open_sizes import reshape_copying
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.target import node, to_onnx
 from graphferry.exporter.targets import Site, only_if
@@ -50,6 +51,11 @@ def reshape(x: Value, shape: Value, *, site: Site) -> Value:
         shape = ops.select(shape < 0, old / new, shape)
     allowzero = 1 if 0 in entries or None in entries else None
     return node("Reshape", x, shape, allowzero=allowzero, result=site.result)
+
+
+@to_onnx(reshape_copying)
+def reshape_with_zeros(x: Value, shape: Value, result: Any) -> Value:
+    return node("Reshape", x, shape)
 
 
 @to_onnx(ops.transpose)
