@@ -175,7 +175,7 @@ class Sole(Pattern):
         self.roots = self.pattern.roots
 
     def match(self, x: Value, found: Match) -> Iterator[Match]:
-        return self.pattern.match(x, found) if found[_READERS][x] == 1 else iter(())
+        return self.pattern.match(x, found) if readers_of(x, found) == 1 else iter(())
 
 
 class _Filtered(Pattern):
@@ -194,6 +194,11 @@ def call_of(*choices: Op) -> Pattern:
 def constant(name: str) -> Pattern:
     """Any constant."""
     return Named(name).where(lambda x: x.is_constant)
+
+
+def readers_of(x: Value, found: Match) -> int:
+    """How often `x` is read in the graph that is being matched."""
+    return int(found[_READERS][x])
 
 
 def number_of(x: Value) -> float:

@@ -219,6 +219,20 @@ def test_a_mask_that_hides_a_whole_row(hidden, opset, tmp_path):
     check(traced(lambda x: torch_attention(x, mask)), {"attention": 1}, tmp_path, opset=opset)
 
 
+@pytest.mark.parametrize("spoilt", ["nothing", "query", "key", "value"])
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo("float32").min])
+def test_weights_that_are_zeroed_where_they_are_nan(hidden, spoilt, tmp_path):
+    def function(x):
+        q, k, v = (ops.reshape(x[..., n : n + 2], [-1, 1, 5, 2]) for n in (0, 2, 4))
+        mask = np.where(np.tri(5, k=-1), 0, hidden).astype("float32")
+        weights = ops.softmax(q @ ops.matrix_transpose(k) + mask)
+        return ops.select(ops.is_nan(weights), 0, weights) @ v
+
+    x = X.copy()
+    x[0, 2, {"query": 0, "key": 2, "value": 4, "nothing": 6}[spoilt]] = np.nan
+    check(traced(function), {"attention": 1}, tmp_path, x)
+
+
 def test_attention_on_an_empty_batch(tmp_path):
     check(traced(torch_attention), {"attention": 1}, tmp_path, X[:0])
 

@@ -31,6 +31,7 @@ from graphferry.passes.patterns import (
     constant,
     is_about,
     number_of,
+    readers_of,
 )
 
 _LAYER_NORM, _RMS_NORM, _GELU, _SILU, _HARD_SWISH, _ATTENTION = (Rules() for _ in range(6))
@@ -206,8 +207,15 @@ def _attention_pattern() -> Pattern:
     swapped = Named("swapped", Call(ops.transpose, Sole(k @ q))).where(_swaps_last_axes)
     scaled = Sole(Scaled(Sole(Named("scores", q @ k | swapped)), "scale"))
     scores = scaled.given(lambda found: is_moderate(np.array(found["scale"])))
-    weights = Named("weights", Sole(Call(ops.softmax, Sole(scores + "mask") | scores)))
-    return weights.where(_is_over_last_axis) @ v
+    softmax = Call(ops.softmax, Sole(scores + "mask") | scores).where(_is_over_last_axis)
+    weights = Named("weights", softmax)
+    # PyTorch zeroes the weights of a query that may see no key, which are NaN.
+    zeroed = Call(ops.select, Named("is_nan", Sole(Call(ops.is_nan, "weights"))), 0, weights)
+    return (Sole(weights) | Sole(zeroed).given(_has_no_other_reader)) @ v
+
+
+def _has_no_other_reader(found: Match) -> bool:
+    return readers_of(found["weights"], found) == 2
 
 
 def _swaps_last_axes(y: Value) -> bool:
@@ -222,7 +230,11 @@ def _is_over_last_axis(y: Value) -> bool:
 def _attention(found: Match, rewriter: Rewriter) -> Value:
     q, k, v, *mask = (rewriter.new(found[name]) for name in (*"qkv", "mask") if name in found)
     q, k = (_transposed(q), k) if "swapped" in found else (q, _transposed(k))
-    return _raised(ops.attention, found, q, k, v, *mask, scale=found["scale"])
+    y = _raised(ops.attention, found, q, k, v, *mask, scale=found["scale"])
+    if "is_nan" not in found:
+        return y
+    # A row of weights is all NaN or has none. Zero weights give 0, or NaN where `v` is not finite.
+    return ops.select(ops.is_nan(y), ops.reduce_sum(v * 0, -2, keepdims=True), y)
 
 
 def _transposed(x: Value) -> Value:
