@@ -124,7 +124,7 @@ class KerasScope(Scope[Call]):
 
         is_cast = is_cast and layer.config.get("autocast", True)
         inputs, kwargs = map_leaves(operand, [args, kwargs])
-        attrs = layer.config | kwargs
+        attrs, site.keywords = layer.config | kwargs, kwargs
         if mapping is keras_table().find(layer.op):
             implied = {key for key in attrs if key.endswith(FOR_TRAINING)} | _IMPLIED
             result = mapping.apply(inputs, attrs, implied, site)
@@ -144,7 +144,7 @@ class KerasScope(Scope[Call]):
 
     def _site(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Site:
         """It takes `mask` and `training` out of `kwargs`."""
-        if layer.op.startswith("ops.") or layer.op == "TFOpLambda":
+        if layer.op.startswith("ops.") or layer.op.endswith("OpLambda"):
             given, training = None, False  # These are arguments like any other.
         else:
             given, training = kwargs.pop("mask", None), kwargs.pop("training", False)

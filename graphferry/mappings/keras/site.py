@@ -124,6 +124,8 @@ class Site:
     """Keras 3 gives a call of several tensor arguments no `mask`, unless the model names one."""
     is_training: bool
     """Whether the model calls the layer with `training=True`, which holds in inference too."""
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    """The keyword arguments of the call, apart from the config."""
     taken: set[str] = field(default_factory=set)
     """The keys of the weights that the mapping has read. It must read them all."""
     stripped: list[Value] = field(default_factory=list)
