@@ -12,6 +12,13 @@ from graphferry.graph.dtypes import INT32, INT64, as_dtype
 from graphferry.graph.types import Dim
 from graphferry.mappings import keras_layer
 from graphferry.mappings.keras.activations import activate
+from graphferry.mappings.keras.quantization import (
+    Table,
+    dense_projection,
+    einsum_projection,
+    is_quantized,
+    project,
+)
 from graphferry.mappings.keras.site import Masked, Site
 
 # A kernel has its low-rank update merged in by the time that a mapping reads it.
@@ -20,11 +27,11 @@ _STORAGE = [*LORA, "quantization_config"]
 
 
 def kernel_and_bias(
-    site: Site, shape: Sequence[Dim] | None, has_bias: bool, part: str = "", name: str = "kernel"
+    site: Site, shape: Sequence[Dim] | None, has_bias: bool, part: str = ""
 ) -> tuple[Value, Value | None]:
-    if "_from_" in site.layer.policy:
+    if is_quantized(site):
         raise GraphFerryError(f"the dtype policy {site.layer.policy!r} is not supported")
-    kernel = site.weight(name, shape, part)
+    kernel = site.weight("kernel", shape, part)
     return kernel, site.weight("bias", part=part) if has_bias else None
 
 
@@ -34,6 +41,9 @@ def biased(y: Value, bias: Value | None) -> Value:
 
 @keras_layer("Dense", ignores=_STORAGE)
 def dense(x: Value, *, units: int, activation: Any, use_bias: bool, site: Site) -> Masked:
+    if is_quantized(site):
+        y = project(x, dense_projection(x, units), use_bias, site)
+        return site.masked(activate(y, activation, site))
     kernel, bias = kernel_and_bias(site, [x.shape[-1] if x.shape else None, units], use_bias)
     return site.masked(activate(biased(site.cast(x) @ kernel, bias), activation, site))
 
@@ -43,22 +53,38 @@ def einsum_product(x: Value, equation: str, has_bias: bool, site: Site, part: st
     return biased(ops.einsum(site.cast(x), kernel, equation=equation), bias)
 
 
-@keras_layer("EinsumDense", ignores=[*_STORAGE, "output_shape"])
+@keras_layer("EinsumDense", ignores=_STORAGE)
 def einsum_dense(
-    x: Value, *, equation: str, bias_axes: str | None, activation: Any, site: Site
+    x: Value,
+    *,
+    equation: str,
+    output_shape: int | Sequence[Dim],
+    bias_axes: str | None,
+    activation: Any,
+    site: Site,
 ) -> Value:
+    if is_quantized(site):
+        y = project(x, einsum_projection(x, equation, output_shape), bias_axes is not None, site)
+        return activate(y, activation, site)
     return activate(einsum_product(x, equation, bias_axes is not None, site), activation, site)
 
 
-def _looked_up(x: Value, table: Value, mask_zero: bool, site: Site) -> Masked:
+def _embeddings(site: Site, shape: Sequence[int]) -> Value | Table:
+    return Table.read(site, shape) if is_quantized(site) else site.weight("embeddings", shape)
+
+
+def _looked_up(x: Value, table: Value | Table, mask_zero: bool, site: Site) -> Masked:
     indices = x if x.dtype in (INT32, INT64) else ops.cast(x, INT32)
-    y = ops.gather(table, indices, wrap=site.is_keras3)
+    if isinstance(table, Table):
+        y = table.rows(lambda part: ops.gather(part, indices))
+    else:
+        y = ops.gather(table, indices, wrap=site.is_keras3)
     return Masked(y, ops.not_equal(x, 0) if mask_zero else None)
 
 
 @keras_layer("Embedding", ignores=[*_STORAGE, "input_length", "sparse", "use_one_hot_matmul"])
 def embedding(x: Value, *, input_dim: int, output_dim: int, mask_zero: bool, site: Site) -> Masked:
-    table, _ = kernel_and_bias(site, [input_dim, output_dim], False, name="embeddings")
+    table = _embeddings(site, [input_dim, output_dim])
     return _looked_up(x, table, mask_zero, site)
 
 
@@ -75,12 +101,17 @@ def reversible_embedding(
     reverse: bool = False,
     site: Site,
 ) -> Masked | Value:
-    table, _ = kernel_and_bias(site, [input_dim, output_dim], False, name="embeddings")
-    kernel = ops.matrix_transpose(table) if tie_weights else site.weight("reverse_embeddings")
+    table = _embeddings(site, [input_dim, output_dim])
+    kernel: Value | Table
+    if isinstance(table, Table):
+        kernel = table if tie_weights else table.untied(site)
+    else:
+        kernel = ops.matrix_transpose(table) if tie_weights else site.weight("reverse_embeddings")
     if not reverse:
         return _looked_up(x, table, mask_zero, site)
     dtype = as_dtype(reverse_dtype) if reverse_dtype else site.dtype
-    y = ops.cast(x, dtype) @ ops.cast(kernel, dtype)
+    x = ops.cast(x, dtype)
+    y = kernel.logits(x, site) if isinstance(kernel, Table) else x @ ops.cast(kernel, dtype)
     return y if logit_soft_cap is None else ops.tanh(y / logit_soft_cap) * logit_soft_cap
 
 
