@@ -76,7 +76,7 @@ def with_custom_code(keras):
             return super().get_config() | {"power": self.power}
 
     def build(L, x):
-        inner = keras.Sequential([L.Dense(4), Gain(2), L.BatchNormalization()])
+        inner = keras.Sequential([L.Dense(4), Gain(2), L.BatchNormalization()], name="inner")
         x = inner(L.Dense(4, name="first")(x))
         return L.Lambda(lambda x: x + 1, output_shape=(4,), name="shift")(x)
 
@@ -87,7 +87,7 @@ def with_custom_code(keras):
 def test_custom_code_is_refused_by_name_and_can_be_overridden(version, name, tmp_path):
     model, _ = with_custom_code(package(version))
     path = saved(model, tmp_path / name)
-    with pytest.raises(gf.NoOpNameFoundException, match="--output sequential/dense") as refusal:
+    with pytest.raises(gf.NoOpNameFoundException, match="--output inner/dense") as refusal:
         gf.load(path)
     assert refusal.value.counts == {"Gain": 1, "Lambda": 1}
     overrides = {

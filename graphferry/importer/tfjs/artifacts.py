@@ -38,4 +38,6 @@ def open_tfjs(path: Path) -> SourceModel:
         from graphferry.importer.tfjs.graph_model import GraphModel
 
         return GraphModel(path, model, weights, shards)
-    raise GraphFerryError("a TF.js layers model is not supported")
+    from graphferry.importer.tfjs.layers_model import LayersModel
+
+    return LayersModel(path, topology, weights, shards)

@@ -57,6 +57,7 @@ KERAS2_ACTIVATIONS: _Functions = _FUNCTIONS | {
     "hard_sigmoid": lambda x: ops.hard_sigmoid(x, 0.2),
     "log_softmax_v2": ops.log_softmax,
     "softmax_v2": ops.softmax,
+    "tfjs>gelu_new": lambda x: ops.gelu(x, approximate=True),
 }
 KERAS3_ACTIVATIONS: _Functions = _FUNCTIONS | {
     "celu": ops.elu,

@@ -100,8 +100,9 @@ def _activation(activation: Any, site: Site) -> Any:
 def _weights(units: int, bias_shape: Sequence[int], use_bias: bool, site: Site) -> list[Value]:
     width = bias_shape[-1]
     kernels = site.weight("kernel", [None, width]), site.weight("recurrent_kernel", [units, width])
-    bias = site.weight("bias", bias_shape) if use_bias else zeros(bias_shape, site.dtype)
-    return [*kernels, bias if isinstance(bias, Value) else ops.constant(bias)]
+    if use_bias:
+        return [*kernels, site.weight("bias", bias_shape)]
+    return [*kernels, ops.constant(zeros([*bias_shape[:-1], int(width)], site.dtype))]
 
 
 @keras_layer("SimpleRNNCell", ignores=_HINTS)

@@ -30,6 +30,7 @@ def bidirectional(
     merge_mode: str | None,
     initial_state: Any = None,
     constants: None = None,
+    zeroes_masked_steps: bool = True,  # TF.js repeats the last output instead.
     site: Site,
 ) -> list[Any]:
     x, *given = [item for item in leaves([inputs, states, initial_state]) if item is not None]
@@ -38,7 +39,10 @@ def bidirectional(
     for attribute, initial in (("forward_layer", given[:half]), ("backward_layer", given[half:])):
         layer = site.child(attribute)
         has_sequences = bool(layer.config.get("return_sequences"))
-        settings = {"zero_output_for_mask": has_sequences, "flipped": attribute != "forward_layer"}
+        settings = {
+            "zero_output_for_mask": has_sequences and zeroes_masked_steps,
+            "flipped": attribute != "forward_layer",
+        }
         results.append(site.call(layer, site.masked(x), initial, mask=mask, **settings))
     (forward, *states), (backward, *more) = results
     merged = choice(merge_mode, _MERGES, "merge_mode")(
