@@ -27,7 +27,8 @@ from graphferry.graph import Builder, Graph, Program, TensorType, Type, constant
 from graphferry.graph.dtypes import FLOAT32
 from graphferry.graph.rewrite import replay
 from graphferry.passes.float16 import with_float16_weights
-from graphferry.passes.lowering import fold_empty_results, simplify
+from graphferry.passes.lowering import fold_empty_results, simplify_for_export
+from graphferry.passes.ranks import with_inferred_ranks
 from graphferry.runtime.precision import widen_float_chains
 
 
@@ -40,6 +41,7 @@ def write_tflite(program: Program, path: Path, float16: bool = False) -> Written
             "To feed one, name it with --cut"
         )
     program = _with_required_inputs(program)
+    program = replace(program, graph=with_inferred_ranks(program.graph))
     _check_ends(program)
     tables = _tables(program, _translated(program, float16))
     with path.open("wb") as file:
@@ -49,7 +51,7 @@ def write_tflite(program: Program, path: Path, float16: bool = False) -> Written
 
 def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
-    graph = simplify(without_checks(program.graph), to_tflite.load().rules, decompresses=False)
+    graph = simplify_for_export(without_checks(program.graph), to_tflite.load().rules)
     graph = split_complex(fold_empty_results(lists_as_tensors(graph)), FLOAT32, takes_apart=True)
     graph = fuse(with_layers_between_quantizers(graph))
     translation = Translation(to_tflite, program)
