@@ -94,6 +94,10 @@ def _item(x: Array) -> Array:
     return x.ravel()[:1].reshape(())
 
 
+def _on_image(call: Callable[[Array], Call]) -> Callable[[Array], Call]:
+    return lambda x: call(np.resize(x, (1, 2, 2, 4)))
+
+
 _CALLS: dict[str, Callable[[Array], Call]] = {
     "ABS": _unary(np.abs),
     "NEG": _unary(np.negative),
@@ -154,6 +158,11 @@ _CALLS: dict[str, Callable[[Array], Call]] = {
         np.pad(x, _widths(x), constant_values=_item(x)),
     ),
     "MIRROR_PAD": lambda x: ([x, _widths(x)], {}, np.pad(x, _widths(x), "reflect")),
+    "DEPTH_TO_SPACE": _on_image(
+        lambda x: ([x], {"block_size": 2}, x.reshape(2, 2, 2, 2).swapaxes(1, 2).reshape(1, 4, 4, 1))
+    ),
+    "SPACE_TO_DEPTH": _on_image(lambda x: ([x], {"block_size": 2}, x.reshape(1, 1, 1, 16))),
+    "RESIZE_NEAREST_NEIGHBOR": _on_image(lambda x: ([x, [4, 2]], {}, x.repeat(2, 1))),
     "RANGE": lambda x: (
         [np.array(n, x.dtype) for n in (1, 7, 2)],
         {},

@@ -231,6 +231,14 @@ INT8_LAYERS = {
     "CONCATENATION": lambda x: ops.concat(x, x, axis=3),
     "LEAKY_RELU": lambda x: ops.leaky_relu(x, 0.2),
     "GELU": ops.gelu,
+    "HARD_SWISH": ops.hard_swish,
+    "PRELU": lambda x: ops.select(
+        x < 0, x * ops.dequantize(levels(4), np.float32(0.004), np.int8(0)), x
+    ),
+    "ABS": abs,
+    "EXP": ops.exp,
+    "SUM": lambda x: ops.reduce_sum(x, 3),
+    "STRIDED_SLICE SQUARED_DIFFERENCE": lambda x: ops.squared_difference(x, x[::-1]),
     "RESIZE_BILINEAR": lambda x: ops.resize(x, [9, 9], (1, 2)),
     "BATCH_MATMUL": lambda x: x @ ops.matrix_transpose(x),
 }
@@ -244,6 +252,90 @@ def test_layers_between_quantizers_run_on_int8(export, operators, dtype):
 
     names = [f"{name}:int8" for name in ("QUANTIZE", *operators.split())]
     assert export(network, image(2, 4), atol=1.01 * STEP) == [*names, "DEQUANTIZE"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "function", "zero"),
+    [
+        ("SQRT:int8", ops.sqrt, -128),
+        ("RSQRT:int8", ops.rsqrt, -128),
+        ("LOG:int8", ops.log, -128),
+        ("SQRT", ops.sqrt, -127),
+    ],
+)
+def test_roots_run_on_int8_unless_a_level_is_negative(export, operator, function, zero):
+    def network(x):
+        return rounded(function(rounded(x, STEP, zero)), STEP)
+
+    assert operator in export(network, abs(image(2, 4)), atol=1.01 * STEP)
+
+
+def test_a_product_that_would_wrap_round_stays_in_floats(export):
+    def network(x):
+        return rounded((y := rounded(x * 9, 0.1)) * y, 0.002, 100)
+
+    assert "MUL:int8" not in export(network, image(2, 4), atol=0.0021)
+
+
+def test_a_change_of_scale_is_one_operator(export):
+    operators = export(lambda x: rounded(rounded(x, STEP), 0.07), image(2, 4), atol=0.071)
+    assert operators == ["QUANTIZE:int8", "QUANTIZE:int8", "DEQUANTIZE"]
+
+
+@pytest.mark.parametrize(("scale", "bias"), [(1e-13, 0), (1e-9, 2.0)])
+def test_a_dead_channel_keeps_its_layer_on_int8(export, scale, bias):
+    def network(x):
+        w = ops.dequantize(levels(3, 3, 4, 2), np.float32([0.003, scale]), np.int8(0))
+        return rounded(conv(rounded(x, STEP), w) + np.float32([0.5, bias]), STEP)
+
+    assert "CONV_2D:int8" in export(network, image(2, 4), atol=1.01 * STEP)
+
+
+ON_LEVELS = {
+    "DEPTH_TO_SPACE": lambda q: ops.depth_to_space(q, 2),
+    "SPACE_TO_DEPTH": lambda q: ops.space_to_depth(q, 2),
+    "RESIZE_NEAREST_NEIGHBOR": lambda q: ops.resize(
+        q, [12, 12], (1, 2), "nearest", "asymmetric", "floor"
+    ),
+    "CONCATENATION": lambda q: ops.concat(q, q, axis=1),
+    "MINIMUM": lambda q: ops.minimum(q, 5),
+    "REDUCE_MAX": lambda q: ops.reduce_max(q, 1),
+}
+
+
+@pytest.mark.parametrize("operator", ON_LEVELS)
+def test_quantized_ends_keep_their_scales(export, tmp_path, operator):
+    def network(x):
+        real = ops.dequantize(x, np.float32(0.5), np.int8(-3))
+        return ON_LEVELS[operator](ops.quantize(abs(real), 0.25, np.int8(1)))
+
+    assert export(network, levels(2, 6, 6, 4), atol=0) == ["ABS:int8", f"{operator}:int8"]
+    assert end_parameters(tmp_path / "m.tflite") == [(0.5, -3), (0.25, 1)]
+
+
+def end_parameters(path):
+    interpreter = Interpreter(str(path))
+    ends = interpreter.get_input_details() + interpreter.get_output_details()
+    return [end["quantization"] for end in ends]
+
+
+def test_wide_levels_saturate(export, tmp_path):
+    def network(x, dtype):
+        real = ops.dequantize(x, np.float32(0.5), np.int16(0))
+        return ops.quantize(real * real * real, 0.125, np.zeros((), dtype))
+
+    x = np.int16([-32768, -1300, -32, -3, 0, 31, 32, 200, 1300, 32767])
+    export(lambda x: network(x, "int32"), x, atol=0)
+    export(lambda x: network(x, "int16"), x, atol=0)
+    assert end_parameters(tmp_path / "m.tflite") == [(0.5, 0), (0.125, 0)]
+
+
+def test_equal_weights_are_stored_once(export, tmp_path):
+    w = floats(64, 64) / 8
+    other = w.copy()
+    other[-1, -1] = 5
+    export(lambda x: ops.tanh(ops.tanh(x @ w) @ w.T.copy().T) @ other, floats(2, 64))
+    assert (tmp_path / "m.tflite").stat().st_size < 2.5 * w.nbytes
 
 
 def test_asymmetric_weights_run_on_uint8(export):

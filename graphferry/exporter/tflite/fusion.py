@@ -157,6 +157,15 @@ def _prelu(found: Match, rewriter: Rewriter) -> Value | None:
     return prelu(x, slope.reshape(-1) if is_vector else slope) if x.ndim <= 4 else None
 
 
+_STORED = Named("slope", Call(ops.dequantize, constant("levels"), "scale", "zero"))
+
+
+@_FUSIONS.on(Call(ops.select, Call(ops.less, _X, 0), _X * _STORED, _X))
+def _quantized_prelu(found: Match, rewriter: Rewriter) -> Value | None:
+    x, slope = rewriter.new(found["x"]), rewriter.new(found["slope"])
+    return prelu(x, slope) if 0 < slope.ndim <= x.ndim <= 4 else None
+
+
 _SUMS = Sole(Named("sums", Call(ops.integer_conv)))
 
 

@@ -22,8 +22,9 @@ from graphferry.exporter.tflite.rules.quantization import (
     unsigned,
 )
 from graphferry.exporter.tflite.target import Quantization, Quantized, operator_of
+from graphferry.exporter.tflite.target import node as operator_node
 from graphferry.graph import Graph, Node, TensorType, Value
-from graphferry.graph.dtypes import FLOAT32, INT32, DType, is_integer
+from graphferry.graph.dtypes import FLOAT32, INT32, Array, DType, is_integer
 from graphferry.passes.patterns import Call, Match, Rewriter, Rules
 
 _MOVING = (
@@ -39,19 +40,35 @@ _LAYERS = {
     "TRANSPOSE_CONV": (2, 0),
 }
 """The position of the data among the inputs, and the axis of the weights that may have scales."""
-_RESCALING = ("ADD", "SUB", "MUL", "MEAN", "RELU", "RELU6", "LEAKY_RELU", "GELU", "BATCH_MATMUL")
+_RESCALING = {
+    **dict.fromkeys(["ADD", "SUB"], (-24, 6)),
+    **dict.fromkeys(["MUL", "PRELU"], (-16, -1)),
+    **dict.fromkeys(["RELU", "RELU6", "LEAKY_RELU", "HARD_SWISH", "ABS"], (-7, 7)),
+    **dict.fromkeys(["MEAN", "SUM", "QUANTIZE"], (-7, 7)),
+    "BATCH_MATMUL": (-24, 7),
+    "SQUARED_DIFFERENCE": (-20, 0),
+    "SOFTMAX": (-14, 11),
+    "LOG_SOFTMAX": (-14, 7),
+}
+"""The powers of 2 between which each kernel's factor, from its inputs' levels to its output's, must lie.
+
+Beyond them, its fixed-point multiplier loses too many bits, or its 16-bit sum wraps round.
+"""
+_TABULATED = ("GELU", "EXP", "LOG", "LOGISTIC", "TANH")
+"""These are computed in floats, level by level, and so take any scale."""
 _KEEPING_SCALE = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR")
 _FIXED_OUTPUTS = {
     "LOGISTIC": Quantization.of(1 / 256, -128),
     "SOFTMAX": Quantization.of(1 / 256, -128),
     "TANH": Quantization.of(1 / 128, 0),
+    "LOG_SOFTMAX": Quantization.of(1 / 16, 127),
 }
 _LEAST_RATIO, _MOST_RATIO = 2.0**-32, 2.0**8
 """XNNPACK's limits for the factor by which a layer's sums are scaled to its output."""
 _MOST_BIAS = 2**30
 """It leaves half the range of int32 for the sums."""
-_MOST_RESCALING = 2.0**7
-"""Beyond this ratio of scales, the fixed-point multipliers of the other kernels give out."""
+_MOST_DRIFT = 0.25
+"""How many levels an output may move, at worst, if a channel's weights are given a larger scale."""
 _MOST_AXES = 4
 
 
@@ -62,7 +79,7 @@ def with_int8_operators(graph: Graph) -> Graph:
     return _RULES.apply(graph)
 
 
-@_RULES.on(Call(NATIVE, "x").where(lambda y: made_by(y, "QUANTIZE")))
+@_RULES.on(Call(NATIVE, "x").where(lambda y: made_by(y, "QUANTIZE") and y.dtype == INT8))
 def _quantized(found: Match, rewriter: Rewriter) -> Value | None:
     x, wanted = rewriter.new(found["x"]), operator_of(found["root"].node).writes
     return _computed(x, wanted) if wanted and x.dtype == FLOAT32 else None
@@ -70,7 +87,7 @@ def _quantized(found: Match, rewriter: Rewriter) -> Value | None:
 
 def first_parameters(graph: Graph, x: Value) -> Quantization | None:
     """Those with which the input `x` is first read. A caller needs them to quantise its data."""
-    if not is_integer(x.dtype) or x.dtype.itemsize > 1:
+    if not is_integer(x.dtype) or x.dtype.itemsize > 2:
         return None
     same = {x}
     for node in (node for node in graph.nodes if node.op is NATIVE):
@@ -86,6 +103,8 @@ def _computed(y: Value, wanted: Quantization) -> Value | None:
     """The levels of the float `y`, by int8 operators. `None` if that would be just a QUANTIZE."""
     if (given := _levels(y)) and given.quantization == wanted:
         return given.levels
+    if given and made_by(y, "DEQUANTIZE") and _can_rescale("QUANTIZE", [given], wanted):
+        return quantized(given, INT8, wanted)
     if (node := y.made_by(NATIVE)) is None:
         return None
     op_type = node.attrs["spec"].op_type
@@ -102,6 +121,11 @@ def _computed(y: Value, wanted: Quantization) -> Value | None:
         return _remade(node, {x: Quantized(q, wanted) for x, q in found.items()}, wanted)
     if op_type in _LAYERS:
         return _layer(node, wanted)
+    if op_type == "SQRT":
+        return _root("SQRT", y, wanted)
+    if op_type == "DIV" and node.inputs[0].is_constant and node.inputs[0].known.tolist() == 1:
+        # That is how RSQRT is written in floats, for a fault that its int8 kernel does not have.
+        return _root("RSQRT", node.inputs[1], wanted)
     operands = _operands(node, wanted)
     return _remade(node, operands, wanted) if operands else None
 
@@ -136,8 +160,10 @@ def _exactly(x: Value, parameters: Quantization) -> Quantized | None:
 
 def _operands(node: Node, wanted: Quantization) -> dict[Value, Quantized] | None:
     op_type = node.attrs["spec"].op_type
-    is_known = op_type in (*_RESCALING, *_KEEPING_SCALE) or _FIXED_OUTPUTS.get(op_type) == wanted
-    if not is_known or any(x.rank is None or x.rank > _MOST_AXES for x in node.inputs):
+    is_known = op_type in (*_RESCALING, *_KEEPING_SCALE, *_TABULATED)
+    if not is_known or _FIXED_OUTPUTS.get(op_type, wanted) != wanted:
+        return None
+    if any(x.rank is None or x.rank > _MOST_AXES for x in node.inputs):
         return None
     operands = {}
     for x in (x for x in node.inputs if x.dtype == FLOAT32):
@@ -146,11 +172,50 @@ def _operands(node: Node, wanted: Quantization) -> dict[Value, Quantized] | None
         if op_type in _KEEPING_SCALE and found.quantization != wanted:
             return None
         operands[x] = found
-    scales = [operands[x].quantization.scale[0] for x in node.inputs if x in operands]
-    is_product = op_type in ("MUL", "BATCH_MATMUL")
-    ratios = np.divide(np.prod(scales) if is_product else scales, wanted.scale[0])
-    least = _MOST_RESCALING ** (-2 if is_product else -1)
-    return operands if np.all((least <= ratios) & (ratios < _MOST_RESCALING)) else None
+    ordered = [operands[x] for x in node.inputs if x in operands]
+    return operands if op_type not in _RESCALING or _can_rescale(op_type, ordered, wanted) else None
+
+
+def _can_rescale(op_type: str, operands: Sequence[Quantized], wanted: Quantization) -> bool:
+    if any(x.quantization.scale[1:] for x in operands):
+        return False
+    scales = np.array([x.quantization.scale[0] for x in operands])
+    if op_type in ("MUL", "PRELU", "BATCH_MATMUL"):
+        scales = scales.prod()
+    elif op_type == "SQUARED_DIFFERENCE":
+        scales = scales.max() ** 2
+    powers, (least, most) = np.log2(scales / wanted.scale[0]), _RESCALING[op_type]
+    return bool(np.all((least <= powers) & (powers < most)))
+
+
+def _root(op_type: str, y: Value, wanted: Quantization) -> Value | None:
+    """For the result `y` of a SQRT. A negative level would stop the run, so there must be none."""
+    x = _levels(root.inputs[0]) if (root := made_by(y, "SQRT")) else None
+    if x is None or x.quantization.zero_point != (-128,):
+        return None
+    return operator_node(op_type, x, result=x.levels, quantization=wanted)
+
+
+def _fitted(w: Quantized, axis: int, least: Array, step: float) -> Quantized | None:
+    """The weights with scales of at least `least`, if that hardly changes the layer's output.
+
+    A channel that training has left dead has so small a scale that its bias does not fit in int32.
+    `step` is the input's scale over the output's.
+    """
+    stored, levels = w.quantization, w.levels.known
+    old = np.array(stored.scale, FLOAT32)
+    new = np.maximum(old, least if old.size > 1 else least.max()).astype(FLOAT32)
+    if np.array_equal(new, old):
+        return w
+    if any(stored.zero_point):
+        return None
+    channels = np.moveaxis(levels, axis, -1)
+    exact = channels * (old / new)
+    errors = abs(np.rint(exact) - exact).reshape(-1, channels.shape[-1]).sum(0)
+    if (255 * errors * new * step).max() > _MOST_DRIFT:
+        return None
+    levels = np.moveaxis(np.rint(exact), -1, axis).astype(INT8)
+    return Quantized(ops.constant(levels), Quantization.of(new, 0, stored.axis))
 
 
 def _layer(node: Node, wanted: Quantization) -> Value | None:
@@ -161,16 +226,20 @@ def _layer(node: Node, wanted: Quantization) -> Value | None:
     stored, is_per_axis = weights.quantization, len(weights.quantization.scale) > 1
     if data.quantization.scale[1:] or (is_per_axis and stored.axis != axis):
         return None
-    scales = np.float32(data.quantization.scale[0]) * np.array(stored.scale, FLOAT32)
-    ratios = scales / wanted.scale[0]
-    if ratios.min() < _LEAST_RATIO or ratios.max() >= _MOST_RATIO:
+    if not all(bias.is_constant and np.isfinite(bias.known).all() for bias in biases):
+        return None
+    x_scale, y_scale = data.quantization.scale[0], wanted.scale[0]
+    largest = abs(biases[0].known.astype(float)) if biases else np.zeros(1)
+    least = np.maximum(2 * _LEAST_RATIO * y_scale, largest / _MOST_BIAS) / x_scale
+    if (weights := _fitted(weights, axis, least, x_scale / y_scale)) is None:
+        return None
+    scales = np.float32(x_scale) * np.array(weights.quantization.scale, FLOAT32)
+    if (scales / y_scale).max() >= _MOST_RATIO:
         return None
     operands = {}
     for bias in biases:
-        sums = np.rint(bias.known / scales.astype(float)) if bias.is_constant else np.array(np.inf)
-        if not (abs(sums) < _MOST_BIAS).all():
-            return None
-        operands[bias] = Quantized(ops.constant(sums.astype(INT32)), Quantization.of(scales))
+        sums = np.rint(bias.known / scales.astype(float)).astype(INT32)
+        operands[bias] = Quantized(ops.constant(sums), Quantization.of(scales))
     # The int8 kernels take symmetric weights, and may overflow on -128.
     if not any(stored.zero_point) and weights.levels.known.min() > -128:
         return _remade(node, {**operands, x: data, w: weights}, wanted)

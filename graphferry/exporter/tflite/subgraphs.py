@@ -18,10 +18,13 @@ from graphferry.graph.dtypes import INT32, STRING, Array
 
 _KEEP_QUANTIZATION = (
     *("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "SLICE", "GATHER", "GATHER_ND", "EXPAND_DIMS"),
-    *("SQUEEZE", "TILE", "BROADCAST_TO", "REVERSE_V2", "MIRROR_PAD"),
+    *("SQUEEZE", "TILE", "BROADCAST_TO", "REVERSE_V2", "MIRROR_PAD", "REDUCE_MAX", "REDUCE_MIN"),
+    *("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "RESIZE_NEAREST_NEIGHBOR"),
 )
 """These only move the elements of their first input, so its parameters pass to their output."""
-_IGNORE_QUANTIZATION = ("SHAPE", "CAST")
+_JOIN_QUANTIZED = ("CONCATENATION", "MAXIMUM", "MINIMUM")
+"""These pick from all their inputs, so parameters pass if the inputs agree on them."""
+_IGNORE_QUANTIZATION = ("SHAPE", "CAST", "ARG_MAX", "ARG_MIN")
 
 
 class Tables:
@@ -33,21 +36,18 @@ class Tables:
         """They are numbered from 1, since a tensor without contents has the buffer 0."""
         self.versions: dict[str, int] = {}
         """The operators in use, in the order of their codes."""
-        self._buffer_numbers: dict[Any, int] = {}
+        self._buffer_numbers: dict[Any, list[int]] = {}
 
     def buffer(self, array: Array) -> int:
-        """Small arrays share a buffer if they are equal, and large ones if they share memory."""
-        if array.dtype == STRING or array.nbytes < BULKY_BYTES:
-            key: Any = (
-                array.dtype,
-                repr(array.tolist()) if array.dtype == STRING else array.tobytes(),
-            )
-        else:
-            key = array.dtype, array.ctypes.data, array.shape, array.strides
-        if key not in self._buffer_numbers:
-            self.buffers.append(array)
-            self._buffer_numbers[key] = len(self.buffers)
-        return self._buffer_numbers[key]
+        """Equal arrays share a buffer. Only those that start alike are compared in full."""
+        start = _contents(array.flat[: BULKY_BYTES // array.itemsize])
+        alike = self._buffer_numbers.setdefault((array.dtype, array.size, start), [])
+        for number in alike:
+            if _contents(self.buffers[number - 1]) == _contents(array):
+                return number
+        self.buffers.append(array)
+        alike.append(len(self.buffers))
+        return len(self.buffers)
 
     def code(self, op_type: str, version: int) -> int:
         self.versions[op_type] = max(version, self.versions.get(op_type, 1))
@@ -162,6 +162,10 @@ class Subgraph:
                 reads[0] = own
             elif spec.op_type in _KEEP_QUANTIZATION and len(own.scale) == 1 and writes is None:
                 reads[0] = writes = own
+        if spec.op_type in _JOIN_QUANTIZED and writes is None:
+            found = {self.quantization(x) for x in node.inputs if not x.is_constant}
+            writes = found.pop() if len(found) == 1 else None
+            reads = [writes] * len(reads)
         values, tensors = iter(node.inputs), map(self.tensor, node.inputs, reads)
         given = [next(values) if is_given else None for is_given in spec.layout]
         inputs = [next(tensors) if is_given else -1 for is_given in spec.layout]
@@ -204,6 +208,10 @@ class Subgraph:
             inner.give(y)
         inner.outputs += map(inner.tensor, passed)
         return inner.number
+
+
+def _contents(array: Array) -> bytes | str:
+    return repr(array.ravel().tolist()) if array.dtype == STRING else array.tobytes()
 
 
 def _stand_ins(values: Sequence[Value]) -> list[Value]:

@@ -13,22 +13,24 @@ from graphferry.exporter.tflite.rules.layers import batch_matmul
 from graphferry.exporter.tflite.target import Quantization, Quantized, node, to_tflite
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, INT32, DType, as_dtype, is_narrow_float
+from graphferry.ops.decompositions.indexing import is_all_zero
 from graphferry.ops.decompositions.windows import is_empty, sizes_of
 
-INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
-_OFFSETS = {"int8": 0, "uint8": 128, "int4": 0, "uint4": 8}
+INT8, UINT8, INT16 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16)
+_OFFSETS = {"int8": 0, "uint8": 128, "int4": 0, "uint4": 8, "int16": 0}
 """LiteRT's kernels are for signed levels, which are these levels less their offset."""
 
 
 def _parameters(x: Value, dtype: DType, scale: Value, zero: Value) -> Quantization:
     """Those of the signed levels, provided that TFLite can describe them."""
-    only_if(dtype in (INT8, UINT8) or (x.is_constant and dtype.name in _OFFSETS))
+    only_if(dtype in (INT8, UINT8, INT16) or (x.is_constant and dtype.name in _OFFSETS))
     only_if(scale.dtype == FLOAT32 and not is_empty(x))
     only_if(scale.known is not None and zero.known is not None)
     zeros = zero.known.astype(np.int64) - _OFFSETS[dtype.name]
     scales, zeros = np.broadcast_arrays(scale.known, zeros)
     is_normal = (scales >= np.finfo(FLOAT32).tiny) & (scales < np.inf)
     only_if(is_normal.all() and np.array_equal(zeros.astype(INT8), zeros))
+    only_if(dtype != INT16 or (scales.size == 1 and not zeros.any()))
     if scales.size == 1:
         only_if(scales.ndim <= (x.rank or 0))
         return Quantization.of(scales, zeros)
@@ -49,7 +51,15 @@ def quantize(
     x: Value, scale: Value, zero: Value, axis: int, block_size: int, rounding: str, saturate: bool
 ) -> Value:
     only_if(not block_size and rounding.startswith("half") and not x.is_constant)
+    if zero.dtype == INT32:
+        only_if(is_all_zero(zero) and x.dtype == FLOAT32)
+        # The decomposition saturates in float64, which LiteRT lacks.
+        y = ops.maximum(ops.rounded(x / scale, rounding), -(2.0**31))
+        return ops.select(y >= 2.0**31, np.int32(2**31 - 1), ops.cast(y, INT32))
     parameters = _parameters(x, zero.dtype, scale, zero)
+    if zero.dtype == INT16:
+        # This kernel saturates only after a cast to int32, which may overflow.
+        return quantized(ops.minimum(x, scale * 2.0**15), INT16, parameters)
     levels = quantized(x, INT8, parameters)
     return levels if zero.dtype == INT8 else unsigned(Quantized(levels, parameters)).levels
 

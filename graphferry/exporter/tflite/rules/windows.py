@@ -11,7 +11,14 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.targets import NATIVE, Site, only_if
 from graphferry.exporter.tflite.fusion import fused
-from graphferry.exporter.tflite.target import int32, node, operator_of, require_kernel, to_tflite
+from graphferry.exporter.tflite.target import (
+    has_kernel,
+    int32,
+    node,
+    operator_of,
+    require_kernel,
+    to_tflite,
+)
 from graphferry.exporter.windows import average_by_modes, padding_mode
 from graphferry.graph import TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, INT64
@@ -266,17 +273,17 @@ def _nearest_options(x: Value, sizes: Value, form: tuple[str, str]) -> dict[str,
 def resize(
     x: Value, sizes: Value, axes: Sequence[int], method: str, coordinates: str, rounding: str
 ) -> Value:
-    only_if(x.dtype == FLOAT32 and x.rank in (3, 4) and len(axes) == x.ndim - 2)
+    op_type = "RESIZE_BILINEAR" if method == "linear" else "RESIZE_NEAREST_NEIGHBOR"
+    only_if(has_kernel(op_type, x.dtype) and x.rank in (3, 4) and len(axes) == x.ndim - 2)
     axes, counts = [normalize_axis(axis, x.ndim) for axis in axes], entries_of(sizes, len(axes))
     only_if(not is_empty(x, counts))
     batch, channels = (axis for axis in range(x.ndim) if axis not in axes)
     order = [batch, *axes, channels]
     image, counts = _as_image(ops.transpose(x, order)), [1, *counts][-2:]
-    sizes = ops.integers(counts)
+    sizes = ops.integers(counts) if x.ndim == 3 else ops.ensure_shape(sizes, (2,))
     if method == "linear":
-        op_type, options = "RESIZE_BILINEAR", _BILINEAR.get(coordinates)
+        options = _BILINEAR.get(coordinates)
     else:
-        op_type = "RESIZE_NEAREST_NEIGHBOR"
         options = _nearest_options(image, sizes, (coordinates, rounding))
     only_if(options is not None)
     result = _type(image, counts, image.dims[-1])
@@ -292,7 +299,7 @@ def _channels_by_block(x: Value, rows: int, columns: int) -> Value:
 
 @to_tflite(ops.depth_to_space)
 def depth_to_space(x: Value, size: int, channels_outermost: bool, *, site: Site) -> Value:
-    only_if(x.dtype == FLOAT32 and x.rank == 4 and x.dims[3] and not is_empty(x))
+    only_if(has_kernel("DEPTH_TO_SPACE", x.dtype) and x.rank == 4 and x.dims[3] and not is_empty(x))
     if channels_outermost and (channels := sizes_of(x)[3] // size**2) > 1:
         x = _channels_by_block(x, channels, size**2)
     return node("DEPTH_TO_SPACE", x, block_size=size, result=site.result)
@@ -300,6 +307,6 @@ def depth_to_space(x: Value, size: int, channels_outermost: bool, *, site: Site)
 
 @to_tflite(ops.space_to_depth)
 def space_to_depth(x: Value, size: int, channels_outermost: bool, *, site: Site) -> Value:
-    only_if(x.dtype == FLOAT32 and x.rank == 4 and x.dims[3] and not is_empty(x))
+    only_if(has_kernel("SPACE_TO_DEPTH", x.dtype) and x.rank == 4 and x.dims[3] and not is_empty(x))
     y = node("SPACE_TO_DEPTH", x, block_size=size, result=site.result)
     return _channels_by_block(y, size**2, sizes_of(x)[3]) if channels_outermost else y
