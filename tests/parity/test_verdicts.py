@@ -180,3 +180,22 @@ def test_a_keras_export_with_live_augmentation_is_said_to_be_random():
     assert "training=False" in cli("inspect live", 0)["notes"][0]
     assert "random at inference" in cli("convert live -o m.ferry --no-verify", 0)["notes"][0]
     assert not cli("inspect still", 0)["notes"]
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+def test_fused_padded_convolutions_are_checked_on_a_batch(in_function):
+    """TensorFlow's kernel for them is right only for the first image."""
+    shared = {"paddings": [[0, 0], [1, 1], [2, 0], [0, 0]], "filter": floats(3, 3, 2, 2)}
+    shared |= {"mode": "REFLECT", "strides": [1, 1, 1, 1], "padding": "VALID"}
+
+    def layers(x):
+        x = tf.raw_ops.FusedResizeAndPadConv2D(
+            input=x, size=[8, 10], resize_align_corners=True, **shared
+        )
+        return tf.raw_ops.FusedPadConv2D(input=x, **shared)
+
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder("float32", [3, 4, 5, 2], "x")
+        tf.identity((tf.function(layers, autograph=False) if in_function else layers)(x), "y")
+    Path("model.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    cli("convert model.pb -o model.onnx --strict", 0)

@@ -17,12 +17,14 @@ from graphferry.importer.extraction import Extract, Part, Reproducer
 from graphferry.importer.tensorflow.inlining import inline_calls
 from graphferry.importer.tensorflow.nodes import Body, Edge, Library, SourceNode
 from graphferry.importer.tensorflow.setups import Setup
+from graphferry.importer.tensorflow.unfusing import unfuse_padded_convolutions
 from graphferry.mappings import tensorflow_table
 from graphferry.mappings.tensorflow.control_flow import CONSOLE_STREAMS
 
 
 def extract(part: Part) -> Extract:
     graph, ends, setups = _graph(part)
+    unfuse_padded_convolutions(graph)
     path = part.source.path
     plan = {
         "folder": path and str(path.parent.resolve()),

@@ -227,7 +227,10 @@ def unary_composition(x: Value, *, op_names: Sequence[str]) -> Value:
     return x
 
 
-_BY_IMAGE = "Gives the unfused result. TensorFlow's kernel is right only for a batch's first image."
+_BY_IMAGE = (
+    "Gives the unfused result, and is checked against it. "
+    "TensorFlow's kernel is right only for a batch's first image."
+)
 
 
 @tensorflow_op("FusedPadConv2D", limits=_BY_IMAGE)
