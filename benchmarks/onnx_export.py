@@ -1,10 +1,11 @@
-"""Latency in onnxruntime of our exports beside tf2onnx's: `python -m benchmarks.onnx_export`."""
+"""Our ONNX files beside tf2onnx's, in nodes and in onnxruntime: `python -m benchmarks.onnx_export`."""
 
 from __future__ import annotations
 
 import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -17,8 +18,15 @@ from benchmarks import workloads
 from benchmarks.models import NAMES
 from benchmarks.processes import checked_error
 
-_MODELS = (*NAMES, "LSTM")
+_MODELS = ("Dense", "LSTM", *NAMES)
 _WARM_UP_RUNS = 3
+
+
+def operators(graph: onnx.GraphProto) -> Counter[str]:
+    """Those in subgraphs count too. A Constant does not, since it could be an initialiser."""
+    own = Counter(node.op_type for node in graph.node if node.op_type != "Constant")
+    inner = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    return sum(map(operators, inner), own)
 
 
 def measure(paths: list[Path], x: np.ndarray, runs: int) -> tuple[list[float], list[np.ndarray]]:
@@ -47,11 +55,15 @@ def main(names: tuple[str, ...], batch: int, runs: int) -> None:
             paths = [Path(folder, "ours.onnx"), workloads.as_onnx(name)]
             gf.load(workloads.source(name)).save(paths[0])
             (ours, theirs), outputs = measure(paths, *workloads.inputs(name, batch), runs)
-            transposes = sum(node.op_type == "Transpose" for node in onnx.load(paths[0]).graph.node)
+            counts = [operators(onnx.load(path).graph) for path in paths]
+        nodes, their_nodes = (each.total() for each in counts)
+        click.echo(
+            f"{name}: {nodes / their_nodes:.2f}x tf2onnx's nodes ({nodes} against {their_nodes}), "
+            f"Transposes: {counts[0]['Transpose']} against {counts[1]['Transpose']}"
+        )
         click.echo(
             f"{name}: {ours / theirs:.2f}x tf2onnx's time ({ours * 1e3:.2f} ms against "
-            f"{theirs * 1e3:.2f} ms), Transposes: {transposes}, "
-            f"outputs off by {checked_error(*outputs):.1e}"
+            f"{theirs * 1e3:.2f} ms), outputs off by {checked_error(*outputs):.1e}"
         )
 
 
