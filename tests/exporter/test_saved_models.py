@@ -175,3 +175,17 @@ def test_tensorflows_tflite_converter_takes_the_file(function, shape, saved):
     content = tf.lite.TFLiteConverter.from_saved_model(saved(model)).convert()
     run = Interpreter(model_content=content).get_signature_runner("serving_default")
     assert_close(run(x=x)["y"], model(x))
+
+
+@pytest.mark.parametrize(("pad", "pools"), [(0, 1), (1, 1), (2, 2)])
+def test_a_max_pool_is_plain_unless_a_window_holds_only_padding(pad, pools, tmp_path):
+    x = floats(1, 4, 4, 2)
+    model = model_of(
+        lambda x: [ops.max_pool(x, [2, 2], padding=[(pad, 0)] * 2, finite=False)],
+        type=TensorType("float32", x.shape),
+    )
+    model.save(tmp_path / "model.pb")
+    nodes = tf.compat.v1.GraphDef.FromString((tmp_path / "model.pb").read_bytes()).node
+    assert [node.op for node in nodes].count("MaxPool") == pools
+    model.save(folder := str(tmp_path / "saved"), format="saved_model")
+    assert_close(run_in_session(folder, {"x": x})["y"], model(x))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from graphferry import ops
 from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.tensorflow.nodes import exports, limit_rank, node
 from graphferry.exporter.tensorflow.rules.shapes import axis_mask, positions, scalar32, vector
-from graphferry.graph import Op, Value
+from graphferry.graph import Value
 from graphferry.graph.dtypes import INT32, INT64, is_float
 from graphferry.ops.rules import listed, normalize_axes
 
@@ -62,17 +61,14 @@ def reduce_mean(x: Value, **attrs: Any) -> Value:
     return _reduce("Mean", x, **attrs) if is_float(x.dtype) else ops.reduce_mean.expand([x], attrs)
 
 
-def _find_extreme(op_type: str, extreme: Op, x: Value, axis: Any, keepdims: bool) -> Value:
+def _find_extreme(op_type: str, x: Value, axis: Any, keepdims: bool) -> Value:
+    """As in ONNX, the runtime says whether NaN wins."""
     limit_rank(x.rank, 7)
-    if is_float(x.dtype):
-        # TensorFlow passes over NaN, and takes an infinity for the largest finite number.
-        x, op_type = ops.equal(x, extreme(x, axis, keepdims=True)) | ops.is_nan(x), "ArgMax"
     found = node(op_type, x, scalar32(axis), output_type=INT64)
     return ops.expand_dims(found, axis) if keepdims else found
 
 
-exports(ops.argmax)(partial(_find_extreme, "ArgMax", ops.reduce_max))
-exports(ops.argmin)(partial(_find_extreme, "ArgMin", ops.reduce_min))
+exports.rows(_find_extreme, {ops.argmax: "ArgMax", ops.argmin: "ArgMin"})
 
 
 add_late_binding(

@@ -193,15 +193,16 @@ def _pool(op_type: str, x: Value, sweeps: Sequence[Sweep], padding: str) -> Valu
 
 @exports(ops.max_pool)
 def max_pool(x: Value, window: Sequence[int], finite: bool, **geometry: Any) -> Value:
+    """As in ONNX, the runtime says what NaN gives, and a window of nothing but -inf."""
     x = ops.ensure_rank(x, len(window) + 2)
     sweeps, floor = value_sweeps(x, window, **geometry), lowest_finite(x.dtype)
     only_if(_pools_natively(x, sweeps))
-    if not finite and is_float(x.dtype):
+    pairs = () if isinstance(geometry["padding"], str) else geometry["padding"]
+    may_miss = any(max(pair) >= size for pair, size in zip(pairs, window, strict=False))
+    if may_miss and not finite and is_float(x.dtype):
+        # A window that holds only padding gives -inf, which the kernel never does.
         reached = ops.max_pool(ops.cast(x >= floor, FLOAT32), window, **geometry) > 0
         return ops.select(reached, ops.max_pool(x, window, **geometry), lowest(x.dtype))
-    if is_float(x.dtype) and x.ndim > 4:
-        # Only the kernel for two axes passes over NaN.
-        x = ops.select(x > floor, x, floor)
     if mode := padding_mode(sweeps, geometry["padding"], geometry["ceil_mode"]):
         return _pool("MaxPool", x, sweeps, mode)
     return _pool("MaxPool", padded(x, sweeps, floor, geometry["ceil_mode"]), sweeps, "VALID")
