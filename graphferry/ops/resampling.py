@@ -154,6 +154,12 @@ def cubic_kernel(distance: Value, a: float = -0.5) -> Value:
     return ops.select(distance < 1, near, ops.select(distance < 2, far, 0))
 
 
+def _sample_cubic(x: Value, positions: Value, axis: int) -> Value:
+    positions = positions[:, None]
+    taps = ops.floor(positions) + np.arange(-1, 3, dtype=FLOAT32)
+    return weigh_taps(x, taps, cubic_kernel(abs(taps - positions), -0.75), axis)
+
+
 def mitchell_kernel(distance: Value) -> Value:
     """Mitchell and Netravali's cubic, with both of its parameters a third."""
     near = (7 / 6 * distance - 2) * distance * distance + 8 / 9
@@ -171,7 +177,7 @@ def lanczos_kernel(distance: Value, radius: float) -> Value:
     "resize",
     samples=lambda: [
         sample(floats(2, 3, 4), [5, 2], axes=(1, 2), method=method)
-        for method in ("nearest", "linear")
+        for method in ("nearest", "linear", "cubic")
     ],
     domain={1: SIZE},
 )
@@ -184,13 +190,14 @@ def resize(
     coordinates: str = "half_pixel",
     rounding: str = "floor",
 ) -> Value:
-    """`x` with `sizes` along `axes`, by the `method` "linear", or "nearest" with `rounding`.
+    """`x` with `sizes` along `axes`, by the `method` "linear", "cubic", or "nearest" with `rounding`.
 
+    The cubic is Keys' with a slope of -0.75, as in PyTorch and OpenCV. The ends extend outward.
     With `step` the old size over the new, sample `i` lies at these `coordinates`:
     "asymmetric", `i * step`; "half_pixel", `(i + 0.5) * step - 0.5`; "half_pixel_unshifted",
     `(i + 0.5) * step`; "align_corners", evenly from the first element to the last.
     """
-    if method not in ("nearest", "linear"):
+    if method not in ("nearest", "linear", "cubic"):
         raise GraphFerryError(f"unknown method {method!r}")
     counts = ops.cast(ops.ensure_shape(sizes, (len(axes),)), INT64)
     for axis, count in reversed(list(zip(axes, counts, strict=True))):
@@ -199,7 +206,7 @@ def resize(
             x = sample_nearest(x, positions, axis, rounding)
         else:
             require(x, "f")
-            x = sample_linear(x, positions, axis)
+            x = (sample_linear if method == "linear" else _sample_cubic)(x, positions, axis)
     return x
 
 

@@ -17,7 +17,7 @@ from graphferry.graph.dtypes import INT64
 from graphferry.graph.text import logged
 from graphferry.graph.types import static_size
 from graphferry.ops.rules import normalize_axes
-from graphferry.passes.patterns import Call, Match, Named, Rewriter, Rules, Sole, call_of
+from graphferry.passes.patterns import Call, Match, Named, Pattern, Rewriter, Rules, Sole, call_of
 from graphferry.passes.sizes import SIZE_ARITHMETIC, Dims, Size, Sizes
 
 _RULES = Rules()
@@ -139,6 +139,37 @@ def _product_of_rows(found: Match, rewriter: Rewriter) -> Value | None:
     if rows is None:
         return None
     return _reshaped(rows @ rewriter.new(w), (*old[:kept], w.dims[1]), new, found["root"], rewriter)
+
+
+def _asked(name: str) -> Pattern:
+    """The shape `name` that a reshape asks for. In one from ONNX, a 0 copies the input's size."""
+    return Call(ops.select, Call(ops.equal, name, 0), f"{name}'s input", name) | Named(name)
+
+
+_AS_MATRICES = Call(ops.reshape, Named("x").where(lambda x: x.rank == 4), _asked("flat"))
+
+
+@_RULES.on(Call(ops.reshape, Call(ops.transpose, _AS_MATRICES, perm=(0, 2, 1)), _asked("whole")))
+def _swapped_keys(found: Match, rewriter: Rewriter) -> Value | None:
+    """PyTorch transposes the keys of attention as a stack of matrices."""
+    sizes = rewriter.sizes
+    flat, whole = (sizes.entries(found[name]) for name in ("flat", "whole"))
+    if (dims := sizes.dims(found["x"])) is None or flat is None or whole is None:
+        return None
+    batch, heads, rows, width = dims
+    is_swap = flat.tolist() == [-1, rows, width] and whole.tolist() == [batch, heads, width, rows]
+    # A 0 that is copied must stay a 0, or else the reshapes fail.
+    has_matrices = sizes.least(width) > 0 and (
+        sizes.least(heads) > 0 or _is_left_over(heads, sizes)
+    )
+    return ops.matrix_transpose(rewriter.new(found["x"])) if is_swap and has_matrices else None
+
+
+def _is_left_over(size: Size, sizes: Sizes) -> bool:
+    """Whether `size` is the -1 of a reshape, which cannot be 0 along with another of its sizes."""
+    y, axis = sizes.origin(size) or (None, 0)
+    node = None if y is None else y.made_by(ops.reshape)
+    return node is not None and (node.inputs[1].entries() or ())[axis:][:1] == (-1,)
 
 
 @_RULES.on(call_of(*_REGROUPING, ops.gather).where(lambda y: _regrouped(y) is not None))

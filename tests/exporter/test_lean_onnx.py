@@ -150,6 +150,15 @@ SOURCES = {
     "ReduceMean": ("float[n,2,h,4]", "y = ReduceMean(x, two)", "ReduceMean"),
     "Clip": ("float[n,2,4,4]", "y = Clip(x, low, high)", "Clip"),
     "Resize": ("float[n,2,h,w]", 'y = Resize<mode = "linear">(x, , scales)', "Resize"),
+    "cubic": ("float[n,2,h,w]", 'y = Resize<mode = "cubic">(x, , scales)', "Resize"),
+    "PyTorch's keys": (
+        "float[n,2,h,4]",
+        """lead = Shape<end = 2>(x)  rows = Shape<start = 2, end = 3>(x)
+        width = Shape<start = 3>(x)  minus = Neg(one)  flat = Concat<axis = 0>(minus, rows, width)
+        whole = Concat<axis = 0>(lead, width, rows)  r = Reshape(x, flat)
+        t = Transpose<perm = [0, 2, 1]>(r)  y = Reshape(t, whole)""",
+        "Transpose",
+    ),
     "ConvTranspose": (
         "float[n,2,h,w]",
         "y = ConvTranspose<strides = [2, 2], pads = [1, 0, 0, 0]>(x, taps, bias)",

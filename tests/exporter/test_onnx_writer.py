@@ -57,9 +57,9 @@ def export(tmp_path):
 def check(export):
     """Compare with the core, with unknown sizes and then known ones; count the latter's operators."""
 
-    def check(function, *arrays, **options):
+    def check(function, *arrays, opens=(True, False), **options):
         feeds = {f"x{i}": np.asarray(x) for i, x in enumerate(arrays)}
-        for dynamic in (True, False):
+        for dynamic in opens:
             model = traced(function, feeds, dynamic)
             proto, session, _ = export(model, **options)
             for got, want in zip(session.run(None, feeds), model.run(feeds).values(), strict=True):
@@ -238,6 +238,9 @@ def test_activations_keep_nan_and_infinity(check, operator, function):
         ("DepthToSpace", lambda x: ops.depth_to_space(x, 2, True)),
         ("SpaceToDepth", lambda x: ops.space_to_depth(x, 2)),
         ("Resize", lambda x: ops.resize(x, [7, 1], (1, 2))),
+        ("Resize", lambda x: ops.resize(x, [7, 6], (1, 2), "cubic")),
+        ("Resize", lambda x: ops.resize(x, [8, 12], (1, 2), "cubic", "align_corners")),
+        ("Resize", lambda x: ops.resize(x, [9, 11], (2, 3), "cubic", "asymmetric")),
         ("Resize", lambda x: ops.resize(x, [8, 12], (1, 2), coordinates="align_corners")),
         ("Resize", lambda x: ops.resize(x, [9, 5], (2, 3), coordinates="asymmetric")),
         ("Resize", lambda x: ops.resize(x, [8, 6], (1, 2), "nearest", "half_pixel_unshifted")),
@@ -245,6 +248,14 @@ def test_activations_keep_nan_and_infinity(check, operator, function):
 )
 def test_direct_forms(check, operator, function):
     assert check(function, floats(2, 4, 6, 8))[operator] == 1
+
+
+def test_a_cubic_resize_shrinks_only_a_constant(check):
+    def function(x, sizes):
+        table = ops.resize(floats(1, 4, 6, 2), ops.ensure_shape(sizes, (2,)), (1, 2), "cubic")
+        return table, ops.resize(x, [7, 2], (1, 2), "cubic")
+
+    assert check(function, floats(2, 4, 6, 8), np.array([3, 9]))["Resize"] == 1
 
 
 @pytest.mark.parametrize(
@@ -269,7 +280,9 @@ def test_recurrent_layers(check, reverse, batch):
             *ops.lstm(x, *weights(4), h, -h, 0, ops.END, reverse, cell_clip=0.5),
         )
 
-    counts = check(function, floats(5, batch, 4), floats(batch, 2), np.array([9, 0, 2])[:batch])
+    arrays = floats(5, batch, 4), floats(batch, 2), np.array([9, 0, 2])[:batch]
+    # onnxruntime's kernels crash on an empty batch, which they meet only if its size is open.
+    counts = check(function, *arrays, opens=(True, False) if batch else (False,))
     assert counts["RNN"] == counts["GRU"] == counts["LSTM"] == bool(batch)
 
 

@@ -129,7 +129,7 @@ def _positions(along: _Axis, mode: str, crop: Sequence[Value] = ()) -> Value:
 
 
 def _is_plain(along: _Axis, mode: str, rounding: str | None) -> bool:
-    """Whether `ops.resize` gives the same. `rounding` is `None` for linear interpolation."""
+    """Whether `ops.resize` gives the same. `rounding` is `None` for an interpolation."""
     coordinates = _COORDINATES[mode]
     if coordinates is None or not (along.is_exact or mode == "align_corners"):
         return False
@@ -209,7 +209,9 @@ def resize(
 
     x = ops.as_interpolable(x) if radius else x
     is_filtered = mode == "cubic" or bool(radius and antialias)
-    if not is_filtered and all(_is_plain(along, transform, rounding) for along in plan):
+    is_usual_cubic = mode == "cubic" and cubic_coeff_a == -0.75 and not exclude_outside
+    has_method = not is_filtered or (is_usual_cubic and not antialias)
+    if has_method and all(_is_plain(along, transform, rounding) for along in plan):
         lengths, axes = [along.length for along in plan], [along.axis for along in plan]
         x = ops.resize(x, lengths, axes, mode, coordinates, rounding or "floor")
         return ops.from_interpolated(x, dtype)

@@ -47,7 +47,11 @@ def resize(
 ) -> Value:
     """Runtimes round positions in their own ways, so the nearest elements are gathered instead."""
     order = _order(x, axes, site)
-    only_if(method == "linear" and coordinates != "half_pixel_unshifted")
+    only_if(method != "nearest" and coordinates != "half_pixel_unshifted")
+    if method == "cubic" and not x.is_constant:
+        # onnxruntime moves a transpose past Resize, and then has no cubic kernel that shrinks.
+        pairs = zip(x.dims, site.shape or (None,) * 4, strict=True)
+        only_if(all(a and b and a <= b for n, (a, b) in enumerate(pairs) if n in order[2:]))
     if len(axes) == 2 and axes[0] % 4 < axes[1] % 4:
         kept, sizes = order[:2], ops.cast(ops.ensure_shape(sizes, (2,)), INT64)
     else:
@@ -70,7 +74,7 @@ def by_factors(x: Value, factors: Sequence[int], settings: Any, *, site: Site) -
     scales = np.ones(4, FLOAT32)
     scales[list(settings["axes"])] = factors
     attrs = {"mode": settings["method"]}
-    if settings["method"] == "linear":
+    if settings["method"] != "nearest":
         only_if(coordinates != "half_pixel_unshifted")
     else:
         pairs = zip(settings["axes"], factors, strict=True)

@@ -29,7 +29,7 @@ def resize(
     x: Value, sizes: Value, axes: Sequence[int], method: str, coordinates: str, rounding: str
 ) -> Value:
     is_linear = method == "linear"
-    attrs = _RESIZES.get((method if is_linear else rounding, coordinates))
+    attrs = _RESIZES.get((rounding if method == "nearest" else method, coordinates))
     is_image = x.rank == 4 and tuple(axes) == (1, 2) and x.dtype == FLOAT32 and 0 not in x.dims
     if attrs is None or not is_image or not sizes.is_constant or not sizes.known.all():
         raise Inexpressible("TensorFlow has no such way to resize")

@@ -276,7 +276,7 @@ def resize(
     op_type = "RESIZE_BILINEAR" if method == "linear" else "RESIZE_NEAREST_NEIGHBOR"
     only_if(has_kernel(op_type, x.dtype) and x.rank in (3, 4) and len(axes) == x.ndim - 2)
     axes, counts = [normalize_axis(axis, x.ndim) for axis in axes], entries_of(sizes, len(axes))
-    only_if(not is_empty(x, counts))
+    only_if(method != "cubic" and not is_empty(x, counts))
     batch, channels = (axis for axis in range(x.ndim) if axis not in axes)
     order = [batch, *axes, channels]
     image, counts = _as_image(ops.transpose(x, order)), [1, *counts][-2:]
