@@ -29,7 +29,7 @@ NEED_RANKS = {
     "einsum": lambda sample, constant_literals: "..." in sample.attrs["equation"],
     "irfft": lambda sample, constant_literals: True,
     "onehot": lambda sample, constant_literals: not constant_literals,
-    "resize": lambda sample, constant_literals: sample.attrs["method"] == "linear",
+    "resize": lambda sample, constant_literals: sample.attrs["method"] != "nearest",
     "reverse_sequence": lambda sample, constant_literals: True,
 }
 """The calls that are refused where the ranks of their inputs are unknown."""
