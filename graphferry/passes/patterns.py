@@ -162,7 +162,7 @@ class Scaled(Pattern):
         scale = found.get(self.name, 1.0)
         for _ in range(_MOST_FACTORS):
             yield from self.pattern.match(x, {**found, self.name: scale})
-            if (step := _unscaled(x)) is None:
+            if (step := unscaled(x)) is None:
                 return
             x, scale = step[0], scale * step[1]
 
@@ -222,7 +222,7 @@ def is_about(a: float, b: float, like: Value) -> bool:
     return math.isclose(a, b, rel_tol=1.75 * float(np.finfo(like.dtype).eps))
 
 
-def _unscaled(x: Value) -> tuple[Value, float] | None:
+def unscaled(x: Value) -> tuple[Value, float] | None:
     """`y` and `c` such that `x` is `y * c`, for a `c` that is far from overflow and underflow."""
     if (node := x.node) is None or node.op not in (ops.multiply, ops.divide, ops.neg):
         return None

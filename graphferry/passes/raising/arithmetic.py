@@ -32,6 +32,7 @@ from graphferry.passes.patterns import (
     is_about,
     number_of,
     readers_of,
+    unscaled,
 )
 
 _LAYER_NORM, _RMS_NORM, _GELU, _SILU, _HARD_SWISH, _ATTENTION = (Rules() for _ in range(6))
@@ -228,9 +229,14 @@ def _is_over_last_axis(y: Value) -> bool:
 
 @_ATTENTION.on(_attention_pattern())
 def _attention(found: Match, rewriter: Rewriter) -> Value:
-    q, k, v, *mask = (rewriter.new(found[name]) for name in (*"qkv", "mask") if name in found)
+    operands, scale = [found[name] for name in (*"qkv", "mask") if name in found], found["scale"]
+    # PyTorch scales both the queries and the keys, which costs a pass over all the cached keys.
+    for position, step in enumerate(map(unscaled, operands[:2])):
+        if step and is_moderate(np.array(step[1])) and is_moderate(np.array(scale * step[1])):
+            operands[position], scale = step[0], scale * step[1]
+    q, k, v, *mask = map(rewriter.new, operands)
     q, k = (_transposed(q), k) if "swapped" in found else (q, _transposed(k))
-    y = _raised(ops.attention, found, q, k, v, *mask, scale=found["scale"])
+    y = _raised(ops.attention, found, q, k, v, *mask, scale=scale)
     if "is_nan" not in found:
         return y
     # A row of weights is all NaN or has none. Zero weights give 0, or NaN where `v` is not finite.
