@@ -14,6 +14,7 @@ import pytest
 
 from graphferry.errors import InternalError
 
+os.environ["GRAPHFERRY_CACHE"] = str(Path(__file__).resolve().parents[1] / "build" / "cache")
 _made = []
 
 

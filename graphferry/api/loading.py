@@ -32,7 +32,7 @@ def load(
     computes is cut from what computes it. `outputs` defaults to the model's likely outputs, and
     "all" adds every tensor on the way to those. `fixed` replaces tensors by constants, and
     `overrides` supplies mappings by op type or node name. `signature` and `tags` choose within a
-    SavedModel. `jit` uses Numba kernels, and `threads` caps the cores that a run uses. `limits`
+    SavedModel. `jit` runs native code, and `threads` caps the cores that a run uses. `limits`
     holds for the import and the model, in place of `LIMITS`.
     """
     # A copy, since the caller may go on to change an array, or the file that it maps.

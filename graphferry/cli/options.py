@@ -239,7 +239,7 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def speed_options(command: Callable[..., None]) -> Callable[..., None]:
-    jit = click.option("--jit", is_flag=True, help="Use Numba kernels (the jit extra).")
+    jit = click.option("--jit", is_flag=True, help="Compile to native code (the jit extra).")
     threads = click.option(
         "--threads", type=click.IntRange(min=1), metavar="N", help="Use at most N cores."
     )

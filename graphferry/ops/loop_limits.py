@@ -103,6 +103,14 @@ class LoopGuard:
             self._checkpoint *= 2
 
 
+def count_iterations(iterations: int) -> None:
+    """Account for a loop that runs without a guard, together with the loops inside it."""
+    if (outermost := _OUTERMOST.get()) is None:
+        _check(iterations)
+    else:
+        outermost._count(iterations)
+
+
 def _check(iterations: float) -> None:
     if iterations == math.inf:
         raise LimitExceeded(

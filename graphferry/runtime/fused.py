@@ -1,33 +1,57 @@
-"""The op that exists only in a plan, where it stands for several nodes with known shapes."""
+"""The ops that exist only on the way to a schedule, where each stands for several nodes.
+
+They are composites, so that the interpreter can check a fusion.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from graphferry.graph import TensorType, Value, primitive
-
-
-def _layer_types(x: Value, *others: Value, shape: Any, margins: Any, **attrs: Any) -> TensorType:
-    pairs = zip(shape, margins or [()] * len(shape), strict=True)
-    return TensorType(x.dtype, [size + sum(margin) for size, margin in pairs])
+from graphferry import ops
+from graphferry.graph import OPS, Value, composite
 
 
-@primitive("layer", types=_layer_types, is_registered=False)
+@composite("layer", is_registered=False)
 def layer(
     x: Value,
     weights: Value,
     bias: Value,
     /,
     *residual: Value,
-    shape: tuple[int, ...],
     geometry: tuple[tuple[str, Any], ...] | None,
     low: float = -math.inf,
     high: float = math.inf,
-    margins: tuple[tuple[int, int], ...] | None = None,
-) -> None:
-    """`clip(product + bias + residual, low, high)`: a convolution or, without `geometry`, a matmul.
+) -> Value:
+    """`clip(product + bias + residual, low, high)`, computed in the dtype of `bias`.
 
-    The result, of `shape`, is set within `margins` of zeros, which spares the next layer a copy.
-    The function only gives the signature: the steps come from an emitter.
+    The product is a convolution with the attributes in `geometry`, or without those a matmul.
     """
+    x, weights = ops.cast(x, bias.dtype), ops.cast(weights, bias.dtype)
+    y = sum((bias, *residual), ops.conv(x, weights, **dict(geometry)) if geometry else x @ weights)
+    y = y if low == -math.inf else ops.maximum(y, low)
+    return y if high == math.inf else ops.minimum(y, high)
+
+
+class Operation(NamedTuple):
+    op: str
+    operands: tuple[int, ...]
+    """Positions among the inputs of the expression, followed by the results of its operations."""
+    attrs: tuple[tuple[str, Any], ...] = ()
+
+
+@dataclass(frozen=True)
+class Expression:
+    """Elementwise ops, of which the last gives the result."""
+
+    operations: tuple[Operation, ...]
+
+
+@composite("map", elementwise=True, is_registered=False)
+def elementwise_map(*inputs: Value, expression: Expression) -> Value:
+    """Several elementwise ops, in one pass over memory."""
+    values = list(inputs)
+    for name, operands, attrs in expression.operations:
+        values.append(OPS[name](*(values[position] for position in operands), **dict(attrs)))
+    return values[-1]

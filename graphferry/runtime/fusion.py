@@ -1,19 +1,15 @@
-"""Raising and fusing a lowered graph with known shapes, to the ops for which there are fast steps."""
+"""Raising and fusing a lowered graph, to the ops for which there are fast steps."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from functools import partial
-
-import numpy as np
+from typing import Any
 
 from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.graph.text import logged
-from graphferry.graph.types import static_size
-from graphferry.ops.windows import plan_sweeps
 from graphferry.passes.affine import is_per_channel, unpadded
 from graphferry.passes.patterns import (
     Call,
@@ -28,27 +24,30 @@ from graphferry.passes.patterns import (
 )
 from graphferry.passes.raising.arithmetic import arithmetic_rules
 from graphferry.runtime import fused
-from graphferry.runtime.plan import fits_buffer
+from graphferry.runtime.schedule.steps import may_fit_buffer
 
-_FUSIONS = Rules()
+_FUSIONS, _NUMPY_FUSIONS = Rules(), Rules()
 
 
 @logged
-def fuse(graph: Graph, jit: bool) -> Graph:
-    rules = arithmetic_rules(graph, _has_steps) + _FUSIONS
-    # The compiled kernels check bounds as they go, and so need no margins.
-    rules.on(Call(ops.conv, "x", constant("weights")))(partial(_convolution, uses_margins=not jit))
-    return rules.apply(graph, at=_is_in_buffers, folds_weights=True)
+def fuse(graph: Graph, jit: bool = False) -> Graph:
+    rules = arithmetic_rules(graph, _has_steps) + _FUSIONS + (Rules() if jit else _NUMPY_FUSIONS)
+    return rules.apply(graph, at=_is_fusable, folds_weights=True)
 
 
-def _is_in_buffers(node: Node) -> bool:
-    fits = all(fits_buffer(x.type) for x in (*node.inputs, *node.outputs))
+def has_rank(x: Value) -> bool:
+    """Whether `x` may be in a buffer, and its rank is known."""
+    return may_fit_buffer(x.type) and x.rank is not None
+
+
+def _is_fusable(node: Node) -> bool:
+    fits = all(map(has_rank, (*node.inputs, *node.outputs)))
     return fits and node.outputs[0].dtype in (FLOAT32, FLOAT64)
 
 
 def _has_steps(op: Op, found: Match) -> bool:
-    """Whether `transformer_steps` can run this form of `op`. It has no kernel to fall back on."""
-    if not all(fits_buffer(x.type) for x in found.values() if isinstance(x, Value)):
+    """Whether the back ends run this form of `op` faster than its parts."""
+    if not all(has_rank(x) for x in found.values() if isinstance(x, Value)):
         return False
     y = found["root"]
     if op is ops.attention:
@@ -57,33 +56,31 @@ def _has_steps(op: Op, found: Match) -> bool:
     return op in (ops.layer_norm, ops.rms_norm) or (op is ops.gelu and y.dtype == FLOAT32)
 
 
+def add_layer(y: Value, *inputs: Value, **attrs: Any) -> Value:
+    """A layer in place of `y`. A call would trace its decomposition, for a type that is known."""
+    attrs = {"geometry": None, "low": -math.inf, "high": math.inf, **attrs}
+    return current_builder().add(fused.layer, inputs, attrs, [y.type]).outputs[0]
+
+
 @_FUSIONS.on(Named("x") @ constant("weights").where(lambda weights: weights.rank == 2))
 def _dense(found: Match, rewriter: Rewriter) -> Value:
     y, x = found["root"], rewriter.new(found["x"])
-    return fused.layer(x, found["weights"], ops.zero(y.dtype), shape=y.dims, geometry=None)
+    return add_layer(y, x, found["weights"], ops.zero(y.dtype))
 
 
-def _convolution(found: Match, rewriter: Rewriter, uses_margins: bool) -> Value | None:
+@_FUSIONS.on(Call(ops.conv, "x", constant("weights")))
+def _convolution(found: Match, rewriter: Rewriter) -> Value | None:
     """A plain or depthwise convolution, with any zero padding before it taken in."""
-    y, x, weights, geometry = found["root"], found["x"], found["weights"], found["root"].node.attrs
-    if x.dims[-1] != weights.dims[-2] and weights.dims[-2:] != (1, x.dims[-1]):
+    y, x, weights = found["root"], found["x"], found["weights"]
+    channels, geometry = x.dims[-1], dict(y.node.attrs)
+    if channels is None or (channels != weights.dims[-2] and weights.dims[-2:] != (1, channels)):
         return None
-    steps = geometry["strides"], geometry["dilations"]
-    sweeps = plan_sweeps(x.dims[1:-1], weights.dims[:-2], *steps, geometry["padding"])
-    padding = np.array([(sweep.before, sweep.after) for sweep in sweeps])
-    if (inner := unpadded(x)) and fits_buffer(inner[0].type):
-        x, padding = inner[0], padding + inner[1]
-    data = rewriter.new(x)
-    before = data.made_by(fused.layer)
-    is_sole = rewriter.readers[x] == rewriter.readers[found["x"]] == 1
-    saves_copy = uses_margins and is_sole and padding.any()
-    if saves_copy and before and before.attrs["geometry"] and before.attrs["low"] > -math.inf:
-        with current_builder().at(before.source):
-            margins = [(0, 0), *padding, (0, 0)]
-            data = fused.layer(*before.inputs, **{**before.attrs, "margins": margins})
-        padding = 0 * padding
-    settings = tuple({**geometry, "padding": padding}.items())
-    return fused.layer(data, weights, ops.zero(y.dtype), shape=y.dims, geometry=settings)
+    geometry["groups"], padding = channels // weights.dims[-2], geometry["padding"]
+    if padding not in ("same_upper", "same_lower") and (inner := unpadded(x)):
+        x, widths = inner[0], inner[1] + (0 if padding == "valid" else padding)
+        geometry["padding"] = tuple(map(tuple, widths.tolist()))
+    inputs = rewriter.new(x), weights, ops.zero(y.dtype)
+    return add_layer(y, *inputs, geometry=tuple(geometry.items()))
 
 
 @_FUSIONS.on(Either(*(Call(op, Sole("x"), "other") for op in (ops.add, ops.maximum, ops.minimum))))
@@ -112,14 +109,13 @@ def _epilogue(found: Match, rewriter: Rewriter) -> Value | None:
     else:
         return None
     with current_builder().at(before.source):
-        # A call would check the attributes again, which is a tenth of the time to plan a network.
-        return current_builder().add(fused.layer, inputs, attrs, [y.type]).outputs[0]
+        return add_layer(y, *inputs, **attrs)
 
 
 _GATE = Call(ops.sigmoid, Named("part", Call(ops.strided_slice, "whole", "start", "stop", "step")))
 
 
-@_FUSIONS.on(_GATE.given(lambda found: fits_buffer(found["whole"].type)))
+@_NUMPY_FUSIONS.on(_GATE.given(lambda found: has_rank(found["whole"])))
 def _gate(found: Match, rewriter: Rewriter) -> Value | None:
     """A recurrent cell's gates are slices of one tensor, and one sigmoid does for them all."""
     part, state = found["part"], rewriter.state
@@ -127,7 +123,10 @@ def _gate(found: Match, rewriter: Rewriter) -> Value | None:
         gates = (_GATE.first(y) for node in rewriter.graph.walk() for y in node.outputs)
         state[_GATE] = Counter(gate["whole"] for gate in gates if gate)
     whole, *bounds = map(rewriter.new, part.node.inputs)
-    count, sizes = state[_GATE][found["whole"]], [static_size(x.shape) or 0 for x in (part, whole)]
+    count, sizes = (
+        state[_GATE][found["whole"]],
+        [math.prod(filter(None, x.dims)) for x in (part, whole)],
+    )
     if count < 2 or 2 * count * sizes[0] < sizes[1] or not current_builder().holds(whole):
         return None
     if (_GATE, whole) not in state:

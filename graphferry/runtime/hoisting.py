@@ -6,7 +6,7 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Value, current_builder, rewrite
 from graphferry.graph.dtypes import is_float
 from graphferry.graph.text import logged
-from graphferry.runtime.plan import fits_buffer
+from graphferry.runtime.schedule.steps import fits_buffer
 
 
 @logged
@@ -40,6 +40,8 @@ def hoist(graph: Graph) -> Graph:
 
 def _cannot_fail(node: Node, inputs: list[Value]) -> bool:
     """A loop may run no step at all, and must then raise no error."""
+    if node.op is ops.matmul and inputs[1].rank == 2 and (inputs[0].rank or 0) > 1:
+        return inputs[0].dims[-1] == inputs[1].dims[0] is not None
     if not all(fits_buffer(x.type) for x in inputs):
         return False
     return node.op.never_fails and (is_float(inputs[-1].dtype) or not node.op.elementwise)

@@ -52,8 +52,9 @@ _BYTES, _BYTE = (
     Call(ops.cast, Named(name).where(lambda x: x.dtype in (np.int8, np.uint8)), dtype=INT32)
     for name in ("x", "zero")
 )
-_LEVELS = _BYTES | _BYTES - (_BYTE | constant("zero"))
-_SUMS = Named("sums", _LEVELS @ constant("w") | Call(ops.conv, _LEVELS, constant("w")))
+LEVELS = _BYTES | _BYTES - (_BYTE | constant("zero"))
+"""Bytes named "x" as int32, less any "zero"."""
+_SUMS = Named("sums", LEVELS @ constant("w") | Call(ops.conv, LEVELS, constant("w")))
 
 
 @EXACT_PRODUCTS.on(Call(ops.cast, _SUMS, dtype=FLOAT32) | _SUMS)

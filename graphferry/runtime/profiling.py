@@ -5,13 +5,18 @@ from __future__ import annotations
 import statistics
 import time
 import tracemalloc
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from graphferry.graph import Source
 from graphferry.runtime.executor import Executor
+from graphferry.runtime.numpy_backend.binder import Binder
+from graphferry.runtime.numpy_backend.calls import Call
+from graphferry.runtime.plan import Plan
+from graphferry.runtime.schedule.steps import Step
 
 _LEAST_RUNS = 3
 
@@ -27,7 +32,7 @@ class Profile:
     passing_bytes: int
     """The most that a run allocates on top of that."""
     nodes: dict[Source, float]
-    """Seconds in a run, over all threads. Fused nodes count as one, and a loop excludes its body."""
+    """Seconds in a run. Fused nodes count as one, and a loop excludes its body."""
 
     @property
     def median(self) -> float:
@@ -52,34 +57,38 @@ def profile(executor: Executor, args: Sequence[Any], budget: float) -> Profile:
     finally:
         tracemalloc.stop()
 
-    plan, clocks = executor.plan_for(args), list[_Clocked]()
-    for lane in plan.steps_by_lane:
-        accounted = [0]
-        for steps in lane:
-            for position, call in enumerate(steps.calls):
-                if node := steps.node_of(call):
-                    clocks.append(_Clocked(call, node.origin, accounted))
-                    steps.calls[position] = clocks[-1]
-    runs = len(_repeated(partial(executor.run, plan, args), budget / 2))
-    nodes: dict[Source, float] = {}
-    for clock in clocks:
-        nodes[clock.source] = nodes.get(clock.source, 0) + clock.nanoseconds / runs / 1e9
-    return Profile(first, seconds, plan.size, passing, _slowest_first(nodes))
+    (compiled, sizes), clock = executor.compiled_for(args), _Clock()
+    steps = executor.compiler.steps_of(compiled.schedule, separately=True)
+    plan = Plan(replace(compiled, steps=steps), clock.binder)
+    plan(sizes, args)
+    clock.nanoseconds.clear()
+    runs = len(_repeated(partial(plan, sizes, args), budget / 2))
+    nodes = {source: taken / runs / 1e9 for source, taken in clock.nanoseconds.items()}
+    return Profile(first, seconds, plan.memory.size, passing, _slowest_first(nodes))
 
 
-@dataclass(eq=False, slots=True)
-class _Clocked:
-    call: Callable[[], Any]
-    source: Source
-    accounted: list[int]
-    """What the lane's steps have taken so far, which a loop's own step must not count again."""
-    nanoseconds: int = 0
+class _Clock:
+    def __init__(self) -> None:
+        self.nanoseconds: Counter[Source] = Counter()
+        self._accounted = 0
+        """What all steps have taken so far, which a loop's own step must not count again."""
 
-    def __call__(self) -> None:
-        start, before = time.perf_counter_ns(), self.accounted[0]
-        self.call()
-        self.nanoseconds += time.perf_counter_ns() - start - (self.accounted[0] - before)
-        self.accounted[0] = before + time.perf_counter_ns() - start
+    def binder(self, *args: Any) -> Binder:
+        run = self._run
+
+        class ClockedBinder(Binder):
+            def bind(self, step: Step) -> list[Call]:
+                calls = super().bind(step)
+                return [partial(run, calls, step.node.origin)] if step.node else calls
+
+        return ClockedBinder(*args)
+
+    def _run(self, calls: Sequence[Call], source: Source) -> None:
+        start, before = time.perf_counter_ns(), self._accounted
+        for call in calls:
+            call()
+        self.nanoseconds[source] += time.perf_counter_ns() - start - (self._accounted - before)
+        self._accounted = before + time.perf_counter_ns() - start
 
 
 def _timed(call: Callable[[], Any]) -> float:

@@ -1,15 +1,20 @@
 import pytest
 
-from graphferry.runtime import layer_steps, plan, threads, tiles
+from graphferry.runtime.native.commands import Command
+from graphferry.runtime.numpy_backend import binder, layers, tensors, threads, tiles
 
-_SMALL_SHARES = [(threads, "_LEAST_SHARED_WORK", 1), (plan, "_LEAST_SHARE", 1)]
+_SMALL_SHARES = [
+    (threads, "_LEAST_SHARED_WORK", 1),
+    (binder, "_LEAST_SHARE", 1),
+    (tensors, "_LEAST_SHARED_PASSES", 1),
+]
 SHARINGS = {
     "BLAS": [],
-    "rows": [*_SMALL_SHARES, (threads, "_blas_threads", lambda: 3), (tiles, "_TILE_ELEMENTS", 200)],
+    "rows": [*_SMALL_SHARES, (threads, "_current", lambda: 3), (tiles, "_TILE_ELEMENTS", 200)],
     "columns": [
         *_SMALL_SHARES,
-        (threads, "_blas_threads", lambda: 2),
-        (layer_steps, "_LEAST_SPARED_WEIGHTS", -(2**62)),
+        (threads, "_current", lambda: 2),
+        (layers, "_LEAST_SPARED_WEIGHTS", -(2**62)),
     ],
 }
 
@@ -19,4 +24,7 @@ def sharing(request, monkeypatch):
     """Makes small models take each of the paths that large ones do."""
     for change in SHARINGS[request.param]:
         monkeypatch.setattr(*change)
+    if request.param != "BLAS":
+        costly = property(lambda command: 10**9, lambda command, cost: None)
+        monkeypatch.setattr(Command, "nanoseconds", costly, raising=False)
     return request.param

@@ -1,5 +1,8 @@
 """What a caller can rely on, whatever the plan does with its buffers and threads."""
 
+import math
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +17,12 @@ from graphferry.graph import OPS, NoGradient, Op
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.randomness import seeded
 from graphferry.runtime import executor
-from graphferry.runtime.plan import EMITTERS
+from graphferry.runtime.native.backend import LOWERINGS
+from graphferry.runtime.numpy_backend.binder import EMITTERS
+from graphferry.runtime.schedule.scheduler import RULES
 from tests.arrays import floats
 from tests.ops.test_registry import inputs_of, narrowed, program_of, without_sizes
-from tests.runtime.test_fused_steps import inverted_residuals
+from tests.runtime.checks import compiled, inverted_residuals
 
 IMAGES = gf.TensorType("float32", (None, None, None, 16))
 VECTOR = gf.TensorType("float32", (None,))
@@ -25,27 +30,31 @@ COUNT = gf.TensorType("int32", ())
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in OPS.values() if op in EMITTERS], ids=lambda op: op.name
+    ("op", "jit"),
+    [(op, False) for op in OPS.values() if op in EMITTERS or op in RULES]
+    + [(op, True) for op in OPS.values() if op in LOWERINGS],
+    ids=lambda x: getattr(x, "name", None),
 )
-def test_an_op_with_steps_of_its_own_matches_its_kernel(op):
+def test_an_op_with_steps_of_its_own_matches_its_kernel(op, jit):
     for sample in op.samples():
         inputs = [narrowed(x, "float32") for x in inputs_of(op, sample)]
         program, data = program_of(op, inputs, sample.attrs, without_sizes, constant_literals=True)
         with seeded(0):
-            pairs = zip(executor.Executor(program)(data), Runner(program.graph)(*data), strict=True)
-        for ours, plain in pairs:
+            results = executor.Executor(program, jit)(data)
+        for ours, plain in zip(results, Runner(program.graph)(*data), strict=True):
             if isinstance(plain, list) or plain.dtype.kind != "f":
                 np.testing.assert_equal(ours, plain)
             else:
                 np.testing.assert_allclose(ours, plain, rtol=1e-6, atol=1e-6, strict=True)
 
 
-def test_results_are_the_callers_own_and_feeds_stay_as_they_were():
+@pytest.mark.parametrize(("jit", "size"), [(False, 3), (True, 3), (True, 2**13)])
+def test_results_are_the_callers_own_and_feeds_stay_as_they_were(jit, size):
     def function(x):
         y = ops.exp(x)
         return {"x": x, "view": x[::-1], "y": y, "again": y, "constant": np.ones(2), "z": -(y + 1)}
 
-    model, x = gf.trace(function, x=VECTOR), floats(3)
+    model, x = gf.Model(gf.trace(function, x=VECTOR).program, jit), floats(size)
     x.flags.writeable = False
     first = model(x)
     kept = [result.copy() for result in first]
@@ -68,26 +77,49 @@ def test_one_model_runs_from_several_threads(sharing, jit):
     assert all(library in threadpoolctl.threadpool_info() for library in before)
 
 
-def test_a_failure_names_its_node_and_leaves_no_thread_behind(sharing):
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_failure_names_its_node_and_spoils_no_later_run(sharing, jit):
     def function(x):
         y = inverted_residuals(x)
         ops.check(ops.reduce_max(y) < 1e6, message="too large")
         return ops.conv(y, floats(3, 3, 20, 16))
 
-    model, x, threads = gf.trace(function, x=IMAGES), floats(1, 8, 8, 16), threading.active_count()
-    expected = model(x)
+    model, x = gf.Model(gf.trace(function, x=IMAGES).program, jit), floats(1, 8, 8, 16)
+    expected, threads = model(x), threading.active_count()
     with pytest.raises(gf.GraphFerryError, match="too large"):
         model(x * 1e9)
-    assert threading.active_count() <= threads
     assert_array_equal(model(x), expected)
+    assert threading.active_count() <= threads
 
 
-def test_plans_are_kept_for_a_bounded_number_of_shapes():
-    model = gf.trace(lambda x: x * ops.cast(ops.size_of(x), "float32"), x=VECTOR)
-    for size in [*range(3 * executor.MOST_SHAPES), 1]:
-        assert_array_equal(model(np.ones(size)), np.full(size, size))
-    assert len(model.executor._specialized) == executor.MOST_SHAPES
-    assert [node.op for node in model.executor._latest.graph.nodes] == [ops.multiply]
+def test_a_forked_process_starts_threads_of_its_own():
+    """In a process of its own, since forking one that has loaded TensorFlow is not safe."""
+    script = """
+import os, signal
+import numpy as np, graphferry as gf
+from graphferry.runtime.numpy_backend import threads
+threads._current = lambda: 2
+w = np.random.default_rng(0).random((512, 512), "f")
+program = gf.trace(lambda x: x @ w, x=gf.TensorType("float32", (512, 512))).program
+models = [gf.Model(program, jit) for jit in (False, True)]
+expected = [model(w) for model in models]
+if not os.fork():
+    signal.alarm(60)
+    is_same = all(np.array_equal(model(w), y) for model, y in zip(models, expected))
+    os._exit(0 if is_same and len(os.listdir("/proc/self/task")) >= 3 else 1)
+assert os.wait()[1] == 0
+"""
+    if sys.platform != "linux":
+        pytest.skip("it counts threads as Linux lists them")
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_schedules_are_kept_for_a_bounded_number_of_shapes():
+    model = gf.trace(lambda x: x * ops.cast(ops.size_of(x), "float32"), x=gf.TensorType("float32"))
+    for shape in [*((2,) * (n % 8) + (1,) * (n // 8) for n in range(48)), (2,)]:
+        assert_array_equal(model(np.ones(shape)), np.full(shape, math.prod(shape)))
+    assert len(model.executor._variants) == executor.MOST_SHAPES
+    assert [step.name for step in compiled(model, np.ones([1] * 13)).steps] == ["multiply"]
 
 
 def test_threads_caps_blas_only_while_the_model_runs():
@@ -135,16 +167,16 @@ def test_a_list_that_a_loop_writes_in_place_is_not_the_callers():
     np.testing.assert_equal([*model(items, 2), items], [[[1], [1], [0]], [[0]] * 3, [[0]] * 3])
 
 
-def test_an_interrupted_plan_is_not_used_again(monkeypatch):
-    """Its other lanes may still be running."""
+def test_an_interrupted_plan_is_not_used_again():
+    """Other threads may still be writing to it."""
     model, x = gf.trace(lambda x: ops.exp(x), x=VECTOR), floats(3)
-    expected = model(x)
+    expected, (variant,) = model(x), model.executor._variants
 
-    def interrupted():
+    def interrupted(sizes, args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(model.executor._latest.idle[0], "steps", interrupted)
+    variant.idle[0] = interrupted
     with pytest.raises(KeyboardInterrupt):
         model(x)
-    assert not model.executor._latest.idle
+    assert not variant.idle
     assert_array_equal(model(x), expected)

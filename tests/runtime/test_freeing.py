@@ -1,13 +1,8 @@
 """A dropped model frees its memory at once, with no help from the garbage collector."""
 
 import gc
-import os
-import shutil
-import subprocess
-import sys
 import tracemalloc
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +11,6 @@ import graphferry as gf
 from graphferry import ops
 from graphferry.importer.detection import open_source
 from graphferry.importer.request import Request
-from graphferry.runtime import executor
 
 SIZE = 512
 """The weights, and each buffer, take a megabyte."""
@@ -55,18 +49,20 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize("lanes", [0, 2])
+@pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("name", MAKERS)
-def test_no_array_outlives_its_model(name, lanes, tmp_path, monkeypatch, no_collector):
+def test_no_array_outlives_its_model(name, jit, tmp_path, no_collector):
     def array_bytes():
         arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
         return sum(t.size for t in tracemalloc.take_snapshot().filter_traces([arrays]).traces)
 
-    monkeypatch.setattr(executor, "lane_count", lambda graph, threads: lanes)
-    MAKERS[name](tmp_path)(X)  # Modules are imported now, which tracing would make slow.
+    def make():
+        return gf.Model(MAKERS[name](tmp_path).program, jit)
+
+    make()(X)  # Modules are imported now, which tracing would make slow.
     tracemalloc.start()
     try:
-        model = MAKERS[name](tmp_path)
+        model = make()
         model(X)
         nodes = [weakref.ref(node) for node in model.program.graph.walk()]
         assert array_bytes() > X.nbytes
@@ -85,26 +81,3 @@ def test_a_model_does_not_keep_the_parsed_file(tmp_path, no_collector):
     del source
     assert not any(part() for part in parts)
     assert model(X).shape == X.shape
-
-
-def test_jit_works_where_no_cache_can_be_written(tmp_path):
-    """The package is copied, so that a file can stand where its cache folder would be made."""
-    pytest.importorskip("numba")
-    shutil.copytree(
-        Path(gf.__file__).parent / "runtime" / "jit",
-        tmp_path / "kernels",
-        ignore=shutil.ignore_patterns("__pycache__"),
-    )
-    for name in ("kernels/__pycache__", "home"):
-        (tmp_path / name).touch()
-    script = """
-import numpy as np
-from kernels import loops, products
-out = np.empty(1, "f")
-loops.odd_series(np.float32([2]), (np.float32(1), np.float32(3)), out)
-assert out[0] == 26 and loops.odd_series.stats.cache_path is None
-"""
-    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(tmp_path / "home"))
-    subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | places, check=True
-    )

@@ -1,6 +1,4 @@
-"""The plan against the plain interpreter, and `jit` against both, wherever the plan has own steps."""
-
-import math
+"""Each back end against the plain interpreter, wherever a schedule has fused steps."""
 
 import numpy as np
 import pytest
@@ -9,10 +7,17 @@ from hypothesis import strategies as st
 
 import graphferry as gf
 from graphferry import ops
-from graphferry.graph.interpreter import Runner
 from graphferry.graph.types import type_of
-from graphferry.runtime.steps import Lanes, _meet
+from graphferry.runtime.numpy_backend import transformers
 from tests.arrays import floats
+from tests.runtime.checks import (
+    assert_same,
+    check,
+    encoder,
+    inverted_residuals,
+    recurrent,
+    weights,
+)
 
 SEEDED = settings(
     max_examples=40,
@@ -21,45 +26,6 @@ SEEDED = settings(
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
-
-
-def assert_same(ours, plain):
-    scale = np.abs(plain[np.isfinite(plain)]).max(initial=1)
-    np.testing.assert_allclose(ours, plain, rtol=0, atol=1e-5 * scale, strict=True)
-
-
-def with_stalled_lanes(plan, args, order):
-    """Each lane runs as far as it can before the next moves, so that any race shows every time."""
-    lanes = [plan.steps, *plan.steps.others]
-    stretches = [[[]] for _ in lanes]
-    for lane, own in zip(lanes, stretches, strict=True):
-        for call in lane.calls:
-            own.append([]) if call.func == _meet else own[-1].append(call)
-    calls = [
-        c for together in zip(*stretches, strict=True) for own in together[::order] for c in own
-    ]
-    plan.steps = lambda: [call() for call in calls]
-    with np.errstate(all="ignore"):
-        return plan(args)[0]
-
-
-def check(function, *arrays):
-    """Returns the names of the ops that the plan was made from."""
-    types = {f"x{i}": type_of(array) for i, array in enumerate(arrays)}
-    program = gf.trace(lambda **inputs: function(*inputs.values()), **types).program
-    (plain,) = Runner(program.graph)(*arrays)
-    for jit in (False, True):
-        model = gf.Model(program, jit)
-        model(*(np.full_like(x, np.nan) if x.dtype.kind == "f" else x for x in arrays))
-        assert_same(model(*arrays), plain)
-        for order in (1, -1):
-            if isinstance((plan := model.executor.plan_for(arrays)).steps, Lanes):
-                assert_same(with_stalled_lanes(plan, arrays, order), plain)
-    return [node.op.name for node in model.executor._latest.graph.walk()]
-
-
-def weights(*shape):
-    return floats(*shape) / np.float32(math.sqrt(math.prod(shape[:-1])))
 
 
 ACTIVATIONS = [lambda x: x, ops.relu, ops.relu6, lambda x: ops.minimum(x, 0.5), ops.sigmoid]
@@ -111,34 +77,11 @@ def test_chains_of_layers(sharing, data, rank, batch):
     assert "conv" not in check(function, x)
 
 
-def inverted_residuals(x):
-    for _ in range(3):
-        y = ops.relu6(ops.conv(x, weights(1, 1, 16, 48)) + floats(48))
-        y = ops.relu6(ops.conv(y, weights(3, 3, 1, 48), padding="same_upper", groups=48))
-        x = x + ops.conv(y, weights(1, 1, 48, 16))
-    return ops.relu(
-        ops.conv(ops.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]], 0), weights(3, 3, 16, 20))
-    )
-
-
 @pytest.mark.parametrize("odd", [0, np.nan, np.inf, -np.inf])
 def test_a_number_that_is_not_finite_spreads_no_further(sharing, odd):
     x = floats(1, 14, 13, 16)
     x[0, 2, 0, 3] = odd
     assert set(check(inverted_residuals, x)) == {"layer"}
-
-
-def encoder(x, mask):
-    def heads(y):
-        return ops.transpose(ops.reshape(y, [*y.dims[:2], 4, 8]), (0, 2, 1, 3))
-
-    for _ in range(2):
-        q, k, v = (heads(x @ (weights(32, 32) * i) + floats(32)) for i in (1, 2, -1))
-        attended = ops.softmax(q @ ops.transpose(k, (0, 1, 3, 2)) * 0.35 + mask) @ v
-        x = x + ops.reshape(ops.transpose(attended, (0, 2, 1, 3)), x.dims) @ weights(32, 32)
-        x = ops.layer_norm(x, floats(32), floats(32))
-        x = x + ops.gelu(x @ weights(32, 48)) @ weights(48, 32)
-    return x
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -168,11 +111,7 @@ def test_dense_layers_of_every_remainder(sharing, rows, width):
 
 
 def test_a_recurrent_layer_does_its_input_product_once_and_its_gates_together(sharing):
-    def function(x):
-        zeros, w = np.zeros((2, 6), "float32"), (weights(4, 24), weights(6, 24), floats(24))
-        return ops.lstm(x, *w, zeros, zeros, 0, ops.END)[0]
-
-    names = check(function, floats(5, 2, 4))
+    names = check(recurrent, floats(5, 2, 4))
     assert names.count("sigmoid") == 1 and names.index("layer") < names.index("scan")
 
 
@@ -208,8 +147,28 @@ def single(*rows):
 def test_extreme_numbers_and_shapes(function, arrays, expected):
     arrays = [single(*rows) for rows in arrays]
     types = {f"x{i}": type_of(array) for i, array in enumerate(arrays)}
-    model = gf.trace(lambda **inputs: function(*inputs.values()), **types)
-    assert_same(model(*arrays), single(*expected))
+    program = gf.trace(lambda **inputs: function(*inputs.values()), **types).program
+    for jit in (False, True):
+        assert_same(gf.Model(program, jit)(*arrays), single(*expected))
+
+
+def test_attention_over_several_blocks_of_queries(sharing, monkeypatch):
+    monkeypatch.setattr(transformers, "_MOST_SCORES", 1)
+    arrays = floats(2, 300, 5), floats(2, 5, 70), floats(2, 70, 37), floats(300, 70)
+    assert check(lambda q, k, v, mask: ops.softmax(q @ k + mask) @ v, *arrays) == [
+        "transpose",
+        "attention",
+    ]
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_attention_holds_no_whole_matrix_of_scores(jit):
+    arrays = floats(1, 4000, 4), floats(1, 4, 4000), floats(1, 4000, 4)
+    program = gf.trace(attend, **dict(zip("qkv", map(type_of, arrays), strict=True))).program
+    model = gf.Model(program, jit)
+    model(*arrays)
+    ((plan,),) = (variant.idle for variant in model.executor._variants)
+    assert plan.memory.size < 4000 * 4000 * 4 * 0.6
 
 
 @pytest.mark.parametrize(("third", "is_fused"), [(1 / 3, True), (float(np.float32(1 / 3)), False)])
@@ -230,8 +189,9 @@ def test_a_layer_before_a_loop_stays_there():
     assert "layer" not in names[names.index("scan") :]
 
 
-def test_small_shares_give_a_plan_with_lanes(sharing):
-    """Otherwise `check` would never stall a lane."""
+def test_small_shares_give_a_schedule_for_several_workers(sharing):
+    """Otherwise `check` would never share a step."""
     x, weights = floats(64, 32), floats(32, 48)
     model = gf.trace(lambda x: ops.relu(x @ weights), x=type_of(x))
-    assert isinstance(model.executor.plan_for([x]).steps, Lanes) == (sharing != "BLAS")
+    compiled, sizes = model.executor.compiled_for([x])
+    assert (compiled.threads(sizes).workers > 1) == (sharing != "BLAS")

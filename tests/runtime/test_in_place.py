@@ -6,7 +6,7 @@ import pytest
 import graphferry as gf
 from graphferry import ops
 from graphferry.graph.interpreter import Runner
-from graphferry.runtime.plan import Planner
+from graphferry.runtime.schedule.scheduler import Scheduler
 from tests.arrays import floats
 
 ROWS = gf.TensorType("float32", (None, 2))
@@ -46,16 +46,16 @@ ALIASES = {
 
 @pytest.fixture
 def copied(monkeypatch):
-    """The writes that are planned with a copy."""
-    names, may_consume = [], Planner.may_consume
+    """The writes that are scheduled with a copy."""
+    names, may_consume = [], Scheduler.may_consume
 
-    def watched(planner, value):
-        answer = may_consume(planner, value)
-        if not answer and not planner._node.subgraphs:
-            names.append(planner._node.op.name)
+    def watched(scheduler, value):
+        answer = may_consume(scheduler, value)
+        if not answer and not scheduler.node.subgraphs:
+            names.append(scheduler.node.op.name)
         return answer
 
-    monkeypatch.setattr(Planner, "may_consume", watched)
+    monkeypatch.setattr(Scheduler, "may_consume", watched)
     return names
 
 

@@ -1,0 +1,95 @@
+"""Lists of calls, and the lasting threads that share some of them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from graphferry.errors import at_node
+from graphferry.graph import Node
+
+Call = Callable[[], Any]
+UFUNC_BUFFER = 256
+"""NumPy copies any row shorter than its buffer when it broadcasts, which the default makes slow."""
+
+
+class Calls:
+    """Calls in order. An error in one is reported at the node that it belongs to."""
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.nodes: list[Node | None] = []
+
+    def __call__(self) -> None:
+        try:
+            for call in self.calls:
+                call()
+        except Exception as error:
+            if (node := self.nodes[self.calls.index(call)]) is None:
+                raise
+            raise at_node(*node.origin, error) from error
+
+
+class _Workers:
+    """Threads that wait for shares of a step. A forked process starts its own."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._inbox = SimpleQueue[tuple[deque[Sequence[Call]], SimpleQueue[Any]]]()
+        self._count = 0
+
+    def run(self, first: Sequence[Call], *others: Sequence[Call]) -> None:
+        """The caller runs the first share, and then any that no worker has begun."""
+        while self._count < len(others):
+            self._count += 1
+            threading.Thread(target=_serve, args=[self._inbox], daemon=True).start()
+        pending, outcomes, awaited = deque(others), SimpleQueue[Any](), len(others)
+        for _ in others:
+            self._inbox.put((pending, outcomes))
+        share: Sequence[Call] | None = first
+        while share is not None:
+            for call in share:
+                call()
+            if (share := _take(pending)) is not None:
+                awaited -= 1
+        for _ in range(awaited):
+            if error := outcomes.get():
+                raise error
+
+
+def _take(pending: deque[Sequence[Call]]) -> Sequence[Call] | None:
+    with suppress(IndexError):
+        return pending.popleft()
+    return None
+
+
+def _serve(inbox: SimpleQueue[Any]) -> None:
+    np.seterr(all="ignore")
+    np.setbufsize(UFUNC_BUFFER)
+    while True:
+        _help(*inbox.get())  # In a function of its own, so that no buffer is held while waiting.
+
+
+def _help(pending: deque[Sequence[Call]], outcomes: SimpleQueue[Any]) -> None:
+    if (share := _take(pending)) is not None:
+        try:
+            for call in share:
+                call()
+        except Exception as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
+
+WORKERS = _Workers()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=WORKERS.reset)
