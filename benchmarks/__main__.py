@@ -8,6 +8,9 @@ from benchmarks.processes import ROOT
 for name in (
     "startup",
     "latency",
+    "quantized",
+    "contention",
+    "compiling",
     "onnx_export",
     "tflite_export",
     "node_by_node",

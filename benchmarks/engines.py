@@ -17,10 +17,10 @@ import numpy as np
 Predict = Callable[..., np.ndarray]
 
 
-def graphferry(path: Path, jit: bool = False) -> Predict:
+def graphferry(path: Path, jit: bool = False, threads: int | None = None) -> Predict:
     import graphferry as gf
 
-    return gf.load(path, jit=jit)
+    return gf.load(path, jit=jit, threads=threads)
 
 
 def tensorflow(path: Path, privately: bool = False) -> Predict:
@@ -46,6 +46,16 @@ def onnxruntime(path: Path) -> Predict:
     return lambda *xs: session.run(None, dict(zip(names, xs, strict=True)))[0]
 
 
+def openvino(path: Path) -> Predict:
+    sys.modules["openvino_telemetry"] = None
+    from openvino import Core
+
+    # By default it computes in bfloat16 on a processor that has that.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda *xs: request.infer(list(xs), share_inputs=True)[0]
+
+
 def onnx_reference(path: Path) -> Predict:
     from onnx.reference import ReferenceEvaluator
 
@@ -56,9 +66,12 @@ def onnx_reference(path: Path) -> Predict:
 ENGINES: dict[str, Callable[[Path], Predict]] = {
     "graphferry": graphferry,
     "jit": partial(graphferry, jit=True),
+    "graphferry on one thread": partial(graphferry, threads=1),
+    "jit on one thread": partial(graphferry, jit=True, threads=1),
     "TensorFlow": tensorflow,
     "TensorFlow's private call": partial(tensorflow, privately=True),
     "onnxruntime": onnxruntime,
+    "OpenVINO": openvino,
     "onnx.reference": onnx_reference,
 }
 

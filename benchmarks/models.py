@@ -55,6 +55,7 @@ def keras_file(name: str) -> Path:
 
 def _built(name: str, path: Path) -> Path:
     if not path.exists():
+        FOLDER.mkdir(exist_ok=True)
         command = [sys.executable, "-m", __spec__.name, name]
         subprocess.run(command, check=True, cwd=FOLDER.parent.parent)
     return path

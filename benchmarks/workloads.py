@@ -11,16 +11,17 @@ import numpy as np
 from benchmarks.models import FOLDER, INPUT, NAMES, OUTPUT, frozen_model, sample_images
 from graphferry.files import staged
 
-MINILM = "MiniLM"
+MINILM, QUANTIZED = "MiniLM", "quantised MiniLM"
+_PUBLISHED = {MINILM: "onnx/model.onnx", QUANTIZED: "onnx/model_quantized.onnx"}
 WORKLOADS = ("Dense", "LSTM", *NAMES, MINILM)
 
 
 def source(name: str) -> Path:
-    if name != MINILM:
+    if name not in _PUBLISHED:
         return frozen_model(name)
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", _PUBLISHED[name]))
 
 
 def tf2onnx_command(name: str, destination: Path) -> list[str | Path]:
@@ -32,7 +33,7 @@ def tf2onnx_command(name: str, destination: Path) -> list[str | Path]:
 
 def as_onnx(name: str) -> Path:
     """A TensorFlow model is converted by tf2onnx, as a user of onnxruntime would have it."""
-    if name == MINILM:
+    if name in _PUBLISHED:
         return source(name)
     if not (path := FOLDER / f"{name}.tf2onnx.onnx").exists():
         with staged(path) as temporary:
@@ -44,7 +45,7 @@ def inputs(name: str, batch: int, seed: int = 0) -> list[np.ndarray]:
     random = np.random.default_rng(seed)
     if name in NAMES:
         return [sample_images(batch, seed)]
-    if name == MINILM:
+    if name in _PUBLISHED:
         tokens = random.integers(1000, 20000, (batch, 128))
         return [tokens, np.ones_like(tokens), np.zeros_like(tokens)]
     return [
