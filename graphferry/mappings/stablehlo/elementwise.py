@@ -20,10 +20,12 @@ from graphferry.graph.dtypes import (
     is_float,
     is_integer,
 )
+from graphferry.graph.types import static_size
 from graphferry.mappings import stablehlo_op
 from graphferry.mappings.stablehlo import bits
 from graphferry.mappings.stablehlo.site import Site
 from graphferry.mappings.table import choice
+from graphferry.ops.rules import normalize_axes
 from graphferry.passes.patterns import Call, Named, Pattern, number_of
 
 _RENAMES = {
@@ -45,7 +47,6 @@ _RENAMES = {
     "stablehlo.select": ops.select,
     "stablehlo.sine": ops.sin,
     "stablehlo.sqrt": ops.sqrt,
-    "stablehlo.subtract": ops.subtract,
     "stablehlo.tan": ops.tan,
     "stablehlo.tanh": ops.tanh,
     "chlo.acos": ops.acos,
@@ -106,6 +107,17 @@ for _name, _function in {
     _maps(_name)(_function)
 
 
+def _literal(x: Value) -> float:
+    """The value of a scalar that the module spells out. Else NaN, which equals nothing."""
+    return number_of(x) if x.is_constant and not x.is_weight else np.nan
+
+
+@_maps("stablehlo.subtract")
+def subtract(a: Value, b: Value) -> Value:
+    """Flax takes a mean of zero from the input of an RMS normalisation."""
+    return a if _literal(b) == 0 and not np.signbit(_literal(b)) else a - b
+
+
 def _are_computed_floats(a: Value, b: Value) -> bool:
     """Of two such operands, TensorFlow's CPU compiler keeps the first whenever either is NaN."""
     return is_float(a.dtype) and a.known is None and b.known is None
@@ -116,8 +128,8 @@ def maximum(a: Value, b: Value) -> Value:
     if is_complex(a.dtype):
         return ops.select(compare(a, b, comparison_direction="GE"), a, b)
     for x, bound in ((a, b), (b, a)) if is_float(a.dtype) else ():
-        if bound.is_constant and not bound.is_weight and number_of(bound) in (0, -np.inf):
-            return x if number_of(bound) else ops.relu(x)
+        if _literal(bound) in (0, -np.inf):
+            return x if _literal(bound) else ops.relu(x)
     return (
         ops.select(a < b, b, a)
         if _are_computed_floats(a, b)
@@ -129,6 +141,9 @@ def maximum(a: Value, b: Value) -> Value:
 def minimum(a: Value, b: Value) -> Value:
     if is_complex(a.dtype):
         return ops.select(compare(a, b, comparison_direction="LE"), a, b)
+    for x, bound in ((a, b), (b, a)):
+        if _literal(bound) == 6 and (rectified := x.made_by(ops.relu)):
+            return ops.relu6(rectified.inputs[0])
     return (
         ops.select(b < a, b, a)
         if _are_computed_floats(a, b)
@@ -158,22 +173,30 @@ def _safe_divisor(a: Value, b: Value) -> Value:
 @_maps("stablehlo.divide")
 def divide(a: Value, b: Value) -> Value:
     """An integer divided by zero has every bit set."""
-    if (mean := _window_mean(a, b)) is not None:
+    if is_float(a.dtype) and (mean := _mean(a, _literal(b))) is not None:
         return mean
     if _is_safe_divisor(b):
         return a / b
     return ops.select(ops.equal(b, 0), ops.bitwise_not(ops.zero(a.dtype)), a / _safe_divisor(a, b))
 
 
-def _window_mean(total: Value, count: Value) -> Value | None:
-    """The average pool, if `total` holds the sums of windows of `count` elements."""
-    if not (node := total.made_by(ops.conv)) or not is_float(total.dtype) or count.is_weight:
+def _mean(total: Value, count: float) -> Value | None:
+    """The mean or the average pool, if `total` holds sums of `count` elements."""
+    if node := total.made_by(ops.reduce_sum):
+        x = node.inputs[0]
+        sizes = (
+            [x.dims[axis] for axis in normalize_axes(node.attrs["axes"], x.ndim)]
+            if x.rank
+            else [None]
+        )
+        return ops.reduce_mean(x, **node.attrs) if static_size(sizes) == count else None
+    if not (node := total.made_by(ops.conv)):
         return None
     (x, ones), geometry = node.inputs, dict(node.attrs)
     if not ones.is_constant or ones.is_weight or ones.dims[-2:] != (1, geometry.pop("groups")):
         return None
     window = ones.known.shape[:-2]
-    if number_of(count) != np.prod(window) or not (ones.known == 1).all():
+    if count != np.prod(window) or not (ones.known == 1).all():
         return None
     return ops.avg_pool(x, window, count_include_pad=True, **geometry)
 

@@ -14,14 +14,14 @@ from collections.abc import Collection
 from graphferry import ops
 from graphferry.graph import Graph, Op
 from graphferry.graph.text import logged
-from graphferry.passes.raising import batch_norms, loops, quantization, recurrent
+from graphferry.passes.raising import batch_norms, exponentials, loops, quantization, recurrent
 
 
 @logged
 def raise_ops(graph: Graph, keep: Collection[Op]) -> Graph:
     """`graph`, with ops of `keep` for what lowering would hide. Its weights are not yet folded."""
     # Even a back end without `layer_norm` gains, since its decomposition has no transposes.
-    graph = batch_norms.RULES.apply(graph)
+    graph = (batch_norms.RULES + exponentials.RULES).apply(graph)
     return quantization.RULES.apply(graph) if ops.dequantize in keep else graph
 
 

@@ -133,7 +133,8 @@ def _layer_norm_pattern() -> Pattern:
     centred = _X - mean
     # Keras and Flax take E[x^2] - E[x]^2, of the input or of the centred input.
     moments = _Mean(_square(_X)) - _square(mean) | _Mean(_square(centred)) - _square(_Mean(centred))
-    deviation = _deviation(_Mean(_square(centred)) | moments | Call(ops.maximum, moments, 0))
+    clamped = Call(ops.maximum, moments, 0) | Call(ops.relu, moments)
+    deviation = _deviation(_Mean(_square(centred)) | moments | clamped)
     scaled, offset = _normalized(centred, deviation), _weight("offset")
     # `tf.nn.batch_normalization` computes `x * factor + (offset - mean * factor)`.
     factor = Named("factor", _inverse(deviation) * _weight("scale") | _inverse(deviation))
