@@ -35,10 +35,18 @@ def sizes_of(x: Value) -> list[Any]:
 
 def entries_of(vector: Value, length: int | None = None) -> list[Any]:
     """The entries of an integer vector, as `Sizes`."""
-    vector = ops.ensure_shape(ops.cast(vector, INT64), (length,))
+    vector = ops.ensure_shape(vector, (length,))
     if (entries := vector.entries()) is None:
         raise GraphFerryError(f"the length of {vector.type} must be known")
-    return [vector[at] if entry is None else entry for at, entry in enumerate(entries)]
+    return [_entry(vector, at) if entry is None else entry for at, entry in enumerate(entries)]
+
+
+def _entry(vector: Value, at: int) -> Value:
+    """JAX joins its sizes one by one, so the scalar is usually there to be had."""
+    if (joined := vector.made_by(ops.concat)) and all(part.shape == (1,) for part in joined.inputs):
+        vector, at = joined.inputs[at], 0
+    raised = vector.made_by(ops.expand_dims)
+    return ops.cast(ops.uncast(raised.inputs[0]) if raised else vector[at], INT64)
 
 
 def is_same(a: Any, b: Any) -> bool:

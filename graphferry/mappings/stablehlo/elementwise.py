@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,6 @@ _RENAMES = {
     "stablehlo.negate": ops.neg,
     "stablehlo.round_nearest_even": ops.rint,
     "stablehlo.rsqrt": ops.rsqrt,
-    "stablehlo.select": ops.select,
     "stablehlo.sine": ops.sin,
     "stablehlo.sqrt": ops.sqrt,
     "stablehlo.tan": ops.tan,
@@ -110,6 +109,13 @@ for _name, _function in {
 def _literal(x: Value) -> float:
     """The value of a scalar that the module spells out. Else NaN, which equals nothing."""
     return number_of(x) if x.is_constant and not x.is_weight else np.nan
+
+
+@_maps("stablehlo.select")
+def select(condition: Value, a: Value, b: Value) -> Value:
+    if _literal(condition) in (0, 1):
+        return a if _literal(condition) else b
+    return ops.select(condition, a, b)
 
 
 @_maps("stablehlo.subtract")
@@ -333,7 +339,9 @@ def _broadcasting(
         rank = max(x.ndim for x in operands)
         added = [axis for axis in range(rank) if axis not in broadcast_dimensions]
         operands = tuple(x if x.ndim == rank else ops.expand_dims(x, added) for x in operands)
-    return stablehlo_op.mappings[name][-1].apply(operands, attrs)
+    y = stablehlo_op.mappings[name][-1].apply(operands, attrs)
+    # A mapping may return one of its operands, which is then too small.
+    return reduce(ops.broadcast_to, map(ops.shape_of, operands), y) if y in operands else y
 
 
 _PLAIN = "add and atan2 compare complex divide maximum minimum multiply or power remainder select"

@@ -116,7 +116,9 @@ def general_reduce(
     kept, axes = other_axes(xs[0].ndim, axes), sorted(axes)
     if isinstance(combine, ScalarFunction):
         if (op := combine.binary_op) in MONOIDS:
-            return [with_initial(op, initial[0], MONOIDS[op][0](xs[0], axes))]
+            is_single = all(xs[0].dims[axis] == 1 for axis in axes) and xs[0].dtype == BOOL
+            y = ops.squeeze(xs[0], axes) if is_single else MONOIDS[op][0](xs[0], axes)
+            return [with_initial(op, initial[0], y)]
         if found := _arg_best(xs, initial, axes, combine):
             return found
     rows = [regrouped(x, [axes, *([axis] for axis in kept)]) for x in xs]

@@ -36,6 +36,7 @@ _CALLING_CONVENTION = {
     "operand_layouts",
     "output_operand_aliases",
     "result_layouts",
+    "xla_shape",
 }
 _FORMER_NAMES = {"@mhlo.topk": "chlo.top_k"}
 _MAY_HAVE_EFFECTS = ("@", "func.", "stablehlo.while", "stablehlo.case", "stablehlo.if")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,8 +56,9 @@ class Window(NamedTuple):
     after: Any = 0
 
     @property
-    def is_static(self) -> bool:
-        return all(isinstance(field, int) for field in self)
+    def is_poolable(self) -> bool:
+        steps = self.length, self.stride, self.dilation
+        return is_same(self.input_dilation, 1) and all(isinstance(n, int) for n in steps)
 
 
 def windows_of(
@@ -104,9 +106,7 @@ def _pooled(x: Value, windows: Sequence[Window], op: Op | None) -> Value | None:
     still = [axis for axis, window in enumerate(windows) if window == Window(1)]
     if op not in (ops.add, ops.maximum, ops.minimum) or not is_float(x.dtype) or 0 in x.dims:
         return None
-    if not all(
-        w.is_static and w.input_dilation == 1 and min(w.before, w.after) >= 0 for w in windows
-    ):
+    if not all(window.is_poolable for window in windows):
         return None
     # The first and the last axis that the window does not span serve as the batch and the channels.
     batch, channels = (
@@ -116,6 +116,9 @@ def _pooled(x: Value, windows: Sequence[Window], op: Op | None) -> Value | None:
     spatial = other_axes(x.ndim, batch, channels)
     if not 1 <= len(spatial) <= 3 or (op is ops.add and None in [x.dims[a] for a in channels]):
         return None
+    if not all(isinstance(n, int) and n >= 0 for w in windows for n in (w.before, w.after)):
+        x = ops.pad(x, [[w.before, w.after] for w in windows], identity_of(op, x.dtype))
+        windows = [window._replace(before=0, after=0) for window in windows]
     lengths, strides, _, dilations, *widths = zip(*(windows[axis] for axis in spatial), strict=True)
     geometry = strides, dilations, list(zip(*widths, strict=True))
     x = regrouped(x, [batch, *([axis] for axis in spatial), channels])
@@ -194,7 +197,18 @@ def dynamic_reduce_window(*operands: Value, site: Site) -> list[Value]:
     xs, initial, combine = reduction_operands(operands_, site.regions[0], site)
     settings = [entries_of(vector) for vector in (lengths, strides, input_dilations, dilations)]
     windows = windows_of(settings[0], settings[1], settings[2], settings[3], padding)
-    return general_reduce_window(xs, initial, windows, combine)
+    general = partial(general_reduce_window, xs, initial, windows, combine)
+    moving = [axis for axis, window in enumerate(windows) if window != Window(1)]
+    if len(moving) != 1 or combine.binary_op not in _RUNNING:
+        return general()
+    # It is likely to be a running total along an open axis, but only a run can tell.
+    (axis,), window = moving, windows[moving[0]]
+    size, reverse = sizes_of(xs[0])[axis], is_same(window.before, 0)
+    expected = Window(size, after=size - 1) if reverse else Window(size, before=size - 1)
+    is_running = ops.reduce_all(ops.equal(ops.integers(window), ops.integers(expected)))
+    return list(
+        ops.cond(is_running, partial(_running, xs, initial, axis, reverse, combine), general)
+    )
 
 
 def general_select_and_scatter(

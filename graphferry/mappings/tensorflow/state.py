@@ -59,7 +59,9 @@ class Slot:
         return value
 
     def write(self, value: Value) -> None:
-        self.store.written[self] = value
+        """Keras on JAX writes its statistics back unchanged, which must not make them state."""
+        if value is not self.initial or self in self.store.written:
+            self.store.written[self] = value
 
 
 @dataclass(eq=False)
