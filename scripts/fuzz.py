@@ -52,6 +52,7 @@ MESSAGES = {
     "saved_model.pb": message("SavedModel"),
     "model.onnx": onnx.ModelProto,
 }
+MLIR_MAGIC = b"ML\xefR"
 CHECKSUMMED = re.compile(r"\.(ferry|index|data-.*)")
 
 
@@ -114,6 +115,11 @@ def mutate(model: Path, rng: random.Random) -> bool:
         content = json.dumps(document).encode()
     elif path.suffix == ".tflite":
         content = damaged_tflite(content, rng)
+    elif (start := content.find(MLIR_MAGIC)) >= 0 and rng.random() < 0.5:
+        # Bytes are changed in place, so that the damage lies in the module and not around it.
+        changed = bytearray(content)
+        changed[rng.randrange(start, min(start + 4096, len(content)))] = rng.randrange(256)
+        content = bytes(changed)
     elif kind and rng.random() < 0.9:
         damaged = rng.choice([damaged_message, damaged_message, retyped_message])
         content = damaged(kind.FromString(content), rng).SerializeToString()

@@ -280,7 +280,9 @@ def open_sorting(x, keys):
     return (
         _sorting(x, keys),
         lax.top_k(spread, x.shape[1] - 1),
-        lax.approx_max_k(jnp.resize(spread[0, :4], (2, 9)) + np.arange(9) * 999, core.min_dim(x.shape[0], 3)),
+        lax.approx_max_k(
+            jnp.resize(spread[0, :4], (2, 9)) + np.arange(9) * 999, core.min_dim(x.shape[0], 3)
+        ),
     )
 
 
