@@ -43,14 +43,20 @@ def decode_module(serialized: bytes) -> Module:
     with _LOCK:
         # A worker that was already there may have ended for being idle.
         reply = _ask(serialized) if os.getpid() in _WORKERS else None
-        answer, buffers = reply or _ask(serialized) or ({"error": "jaxlib crashed on it"}, [])
+        answer, buffers = (
+            reply
+            or _ask(serialized)
+            or ({"error": "jaxlib crashed on it, or ran out of memory or time"}, [])
+        )
     if "error" in answer:
         raise GraphFerryError(
             "its StableHLO module is damaged, or newer than the installed jaxlib: "
             + printable(answer["error"][:300])
         )
+    pairs = zip(answer["tensors"], buffers, strict=True)
+    tensors = [_tensor(*type, content, is_text=is_text) for (type, is_text), content in pairs]
     return Module(
-        {name: _block(block, buffers) for name, block in answer["functions"].items()},
+        {name: _block(block, tensors) for name, block in answer["functions"].items()},
         [type and _type(*type) for type in answer["types"]],
         answer["attrs"],
     )
@@ -72,7 +78,7 @@ def _ask(serialized: bytes) -> tuple[Any, list[bytes]] | None:
         with suppress(EOFError, OSError):
             worker.send(process.stdin, serialized)
             answer = json.loads(worker.receive(process.stdout))
-            buffers = [worker.receive(process.stdout) for _ in range(answer.get("buffers", 0))]
+            buffers = [worker.receive(process.stdout) for _ in answer.get("tensors", ())]
             reply = answer, buffers
     finally:
         if reply is None:
@@ -87,15 +93,15 @@ def _stop_worker() -> None:
             process.kill()
 
 
-def _block(block: Sequence[Any], buffers: Sequence[bytes]) -> Block:
+def _block(block: Sequence[Any], tensors: Sequence[Array]) -> Block:
     arguments, rows, returned = block
     operations = [
         Operation(
             name,
             operands,
             results,
-            {key: _attr(key, attr, buffers) for key, attr in attrs.items()},
-            [_block(region, buffers) for region in regions],
+            {key: _attr(attr, tensors) for key, attr in attrs.items()},
+            [_block(region, tensors) for region in regions],
         )
         for name, operands, results, attrs, regions in rows
     ]
@@ -124,17 +130,22 @@ def _type(element: str, shape: Sequence[int | None] | None) -> ValueType:
     return Quantized(storage, scale.reshape(sizes), zero.reshape(sizes), bounds)
 
 
-def _attr(key: str, attr: Any, buffers: Sequence[bytes]) -> Any:
+def _attr(attr: Any, tensors: Sequence[Array]) -> Any:
+    if isinstance(attr, list):
+        return [_attr(item, tensors) for item in attr]
     if not isinstance(attr, dict):
         return attr
-    if "#dense" not in attr:
-        return {name: _attr(name, item, buffers) for name, item in attr.items()}
-    (element, shape), elements = attr["#dense"]
+    if isinstance(attr.get("#tensor"), int):
+        return tensors[attr["#tensor"]]
+    return {name: _attr(item, tensors) for name, item in attr.items()}
+
+
+def _tensor(element: str, shape: Sequence[int], content: bytes, *, is_text: bool) -> Array:
     dtype = element_dtype(element)
-    if isinstance(elements, int):
-        flat = np.frombuffer(buffers[elements], dtype)
+    if is_text:
+        flat = _parsed(content.decode(), dtype, math.prod(shape))
     else:
-        flat = _parsed(elements, dtype, math.prod(shape))
+        flat = np.frombuffer(content, dtype)
     return np.broadcast_to(flat[0], shape) if flat.size == 1 else flat.reshape(shape)
 
 

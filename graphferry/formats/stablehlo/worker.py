@@ -13,6 +13,8 @@ import sys
 from typing import IO, Any
 
 IDLE_SECONDS = 10
+_SPARE_BYTES = 2 << 30
+_MOST_EXPANSION = 64
 _STRUCTURES = ("Conv", "Dot", "Gather", "Scatter")
 
 
@@ -29,8 +31,8 @@ def receive(stream: IO[bytes]) -> bytes:
     return message
 
 
-def _elements_text(printed: str) -> str:
-    return printed.partition("dense<")[2].partition(">")[0]
+def _elements_text(printed: str) -> bytes:
+    return printed.partition("dense<")[2].partition(">")[0].encode()
 
 
 class _Encoder:
@@ -40,6 +42,9 @@ class _Encoder:
         self.ir, self.stablehlo = ir, stablehlo
         self.numbers: dict[Any, int] = {}
         self.buffers: list[bytes] = []
+        self.tensor_types: list[Any] = []
+        self.tensors: dict[Any, Any] = {}
+        """A file stores a tensor once, however many ops hold it, and so does the answer."""
 
     def module(self, module: Any) -> dict[str, Any]:
         top = (view.operation for view in module.body.operations)
@@ -52,7 +57,7 @@ class _Encoder:
             "functions": functions,
             "types": [self.type(value.type) for value in self.numbers],
             "attrs": self.attrs(module.operation),
-            "buffers": len(self.buffers),
+            "tensors": self.tensor_types,
         }
 
     def values(self, values: Any) -> list[int]:
@@ -83,14 +88,16 @@ class _Encoder:
         if op.name.endswith(".constant") and "complex" in str(op.results[0].type):
             # The bindings abort when they are asked for an attribute of complex numbers.
             text = op.get_asm(print_generic_op_form=True, use_local_scope=True)
-            return {"value": {"#dense": [self.type(op.results[0].type), _elements_text(text)]}}
+            return {"value": self.tensor(op.results[0].type, _elements_text(text), is_text=True)}
         named = (op.attributes[position] for position in range(len(op.attributes)))
         return {item.name: self.attr(item.attr) for item in named}
 
     def attr(self, attr: Any) -> Any:
         ir = self.ir
         if isinstance(attr, ir.DenseElementsAttr):
-            return {"#dense": [self.type(attr.type), self.elements(attr)]}
+            if attr not in self.tensors:
+                self.tensors[attr] = self.dense(attr)
+            return self.tensors[attr]
         if isinstance(attr, ir.StringAttr):
             return attr.value_bytes.decode(errors="replace")
         if isinstance(attr, ir.BoolAttr | ir.IntegerAttr | ir.FloatAttr | ir.FlatSymbolRefAttr):
@@ -109,13 +116,17 @@ class _Encoder:
         enumeration = re.fullmatch(r"#\w+<\w+ (\w+)>", str(attr))
         return enumeration[1] if enumeration else str(attr)
 
-    def elements(self, attr: Any) -> int | str:
-        """The number of a buffer or, for the types that the bindings give none for, the text."""
+    def dense(self, attr: Any) -> dict[str, Any]:
+        """Its bytes or, for the types that the bindings give none for, its text."""
         element = str(attr.type.element_type)
         if attr.is_splat or not re.fullmatch("f(32|64)|u?i(8|16|32|64)", element) or not len(attr):
-            return _elements_text(str(attr))
-        self.buffers.append(bytes(attr))
-        return len(self.buffers) - 1
+            return self.tensor(attr.type, _elements_text(str(attr)), is_text=True)
+        return self.tensor(attr.type, bytes(attr), is_text=False)
+
+    def tensor(self, type: Any, content: bytes, *, is_text: bool) -> dict[str, Any]:
+        self.tensor_types.append([self.type(type), is_text])
+        self.buffers.append(content)
+        return {"#tensor": len(self.buffers) - 1}
 
 
 def _answer(serialized: bytes) -> list[bytes]:
@@ -142,11 +153,23 @@ def _answer(serialized: bytes) -> list[bytes]:
             return [json.dumps({"error": problems[0] if problems else str(error)}).encode()]
 
 
+def _limit_memory(size: int) -> None:
+    """A damaged count can ask for any amount. Only Linux enforces this limit."""
+    if sys.platform == "linux":
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        soft = size if hard == resource.RLIM_INFINITY else min(size, hard)
+        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+
+
 def _serve() -> None:
     """The watchdog ends the process when it is idle, and when the parser hangs."""
     while True:
         faulthandler.dump_traceback_later(IDLE_SECONDS, exit=True)
+        _limit_memory(sys.maxsize)
         serialized = receive(sys.stdin.buffer)
+        _limit_memory(_SPARE_BYTES + _MOST_EXPANSION * len(serialized))
         faulthandler.dump_traceback_later(60 + len(serialized) / 2**17, exit=True)
         for message in _answer(serialized):
             send(sys.stdout.buffer, message)

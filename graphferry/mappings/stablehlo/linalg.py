@@ -36,6 +36,10 @@ def _is_nan(x: Value) -> Value:
     return ops.is_nan(real(x))
 
 
+def _offsets(a: Value) -> Value:
+    return ops.diagonal_offsets(ops.size_of(a, -2), ops.size_of(a, -1))
+
+
 @stablehlo_op("stablehlo.fft")
 def fft(x: Value, *, fft_type: str, fft_length: Ints) -> Value:
     is_inverse = choice(
@@ -56,7 +60,7 @@ def triangular_solve(
     )
     a = ops.conj(a) if transpose_a == "ADJOINT" else a
     if unit_diagonal:
-        a = ops.select(ops.equal(ops.diagonal_offsets(*sizes_of(a)[-2:]), 0), 1, a)
+        a = ops.select(ops.equal(_offsets(a), 0), 1, a)
     # On the right, `x @ a = b` is `a.T @ x.T = b.T`.
     if is_transposed == left_side:
         a, lower = ops.matrix_transpose(a), not lower
@@ -89,7 +93,7 @@ def cholesky(a: Value, *, lower: bool = False) -> Value:
 @_lapack("potrf")
 def potrf(a: Value, *, uplo: int) -> list[Value]:
     """The other triangle keeps what it held."""
-    lower, offsets = uplo == ord("L"), ops.diagonal_offsets(*sizes_of(a)[-2:])
+    lower, offsets = uplo == ord("L"), _offsets(a)
     factor = cholesky(a, lower=lower)
     return [
         ops.select(offsets > 0 if lower else offsets < 0, a, factor),
@@ -212,7 +216,7 @@ def orgqr(a: Value, taus: Value) -> list[Value]:
 @_lapack("gtsv", limits="It solves the whole matrix, so memory grows with the length squared.")
 def gtsv(below: Value, middle: Value, above: Value, b: Value) -> list[Value]:
     """Each diagonal has an element for each row."""
-    offsets, matrix = ops.diagonal_offsets(*sizes_of(middle)[-1:] * 2), ops.zero(b.dtype)
+    offsets, matrix = ops.diagonal_offsets(*[ops.size_of(middle, -1)] * 2), ops.zero(b.dtype)
     for offset, diagonal in enumerate((below, middle, above), -1):
         matrix = ops.select(ops.equal(offsets, offset), diagonal[..., None], matrix)
     x = ops.solve(matrix, b)

@@ -136,6 +136,10 @@ def general_conv(
     if other_axes(len(x_order), y_order):
         raise GraphFerryError("the input and the output must have the same number of axes")
     x, w = ops.transpose(x, x_order), ops.reverse(ops.transpose(w, w_order), flipped)
+    if is_flat := x.ndim == 2:
+        # Our convolutions need a spatial axis.
+        x, w, padding = x[:, None], w[None], ops.constant([[0, 0]])
+        strides = input_dilations = dilations = [1]
     if batch_groups != 1:
         # Each part of the batch becomes a group of channels.
         batch, *sizes, channels = sizes_of(x)
@@ -159,7 +163,7 @@ def general_conv(
             y = ops.integer_conv(x, w, ops.zero(x.dtype), ops.zero(w.dtype), *geometry)
         else:
             y = ops.conv(x, w, *geometry)
-    return ops.transpose(ops.cast(y, result), inverse(y_order))
+    return ops.transpose(ops.cast(ops.squeeze(y, 1) if is_flat else y, result), inverse(y_order))
 
 
 @stablehlo_op("stablehlo.convolution", "stablehlo.dynamic_conv", ignores=["precision_config"])

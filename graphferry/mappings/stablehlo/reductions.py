@@ -106,8 +106,17 @@ def _arg_best(
             if keeps_winner and _is_identity(initial[0], best) and _counts_along(xs[1], axes[0]):
                 x = ops.cast(xs[0], INT32) if xs[0].dtype == BOOL else xs[0]
                 peak = ops.cast(MONOIDS[best][0](x, axes), xs[0].dtype)
-                return [peak, ops.cast(arg_best(x, axes[0]), xs[1].dtype)]
+                return [peak, ops.cast(arg_best(_nan_as_best(x, axes, best), axes[0]), xs[1].dtype)]
     return None
+
+
+def _nan_as_best(x: Value, axes: Ints, best: Op) -> Value:
+    """Each row that holds NaN, as marks of its places. onnxruntime and LiteRT pass over NaN itself."""
+    if not is_float(x.dtype):
+        return x
+    is_nan = ops.is_nan(x)
+    marks = ops.cast(is_nan if best is ops.maximum else ~is_nan, x.dtype)
+    return ops.select(ops.reduce_any(is_nan, axes, keepdims=True), marks, x)
 
 
 def general_reduce(

@@ -8,11 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.errors import GraphFerryError, NoOpNameFoundException, counted
 from graphferry.formats.stablehlo.records import Block, Module, Operation, Quantized, ValueType
 from graphferry.graph import Source, TensorType, Value, current_builder
-from graphferry.graph.dtypes import dtype_name, is_float
+from graphferry.graph.builder import count_expansion
+from graphferry.graph.dtypes import Array, dtype_name, is_float
 from graphferry.graph.types import compatible, static_size
 from graphferry.limits import check_limit
 from graphferry.mappings import stablehlo_table
@@ -117,6 +120,8 @@ class Translation:
             is_from_jax="jax.uses_shape_polymorphism" in module.attrs,
         )
         self._depth = self._count = 0
+        self._weights: dict[int, dict[str, Value]] = defaultdict(dict)
+        """The weights that each of the module's arrays has become, by its id and their names."""
 
     def call(self, name: str, *args: Any) -> list[Any]:
         check_limit("call_depth", self._depth + 1, "the depth of calls")
@@ -150,7 +155,7 @@ class Translation:
         return Source(f"{self._caller}/{op_type.rpartition('.')[2].lstrip('@')}{number}", op_type)
 
     def _function(self, name: Any) -> Region:
-        if name not in self._module.functions:
+        if not isinstance(name, str) or name not in self._module.functions:
             raise GraphFerryError(f"the module has no function {name!r}")
         return partial(self.call, name)
 
@@ -169,7 +174,7 @@ class Translation:
                 self._module.functions.get(key) for key in attrs.get("called_computations", ())
             ]
             regions += [partial(self._region, block, ChainMap()) for block in functions if block]
-            shapes = list(attrs.get("indices_of_shape_operands", ()))
+            shapes = np.ravel(attrs.get("indices_of_shape_operands", ())).tolist()
             operands = [x for position, x in enumerate(operands) if position not in shapes]
             attrs = _custom_call_attrs(attrs)
         types = [self._module.types[number] for number in operation.results]
@@ -191,8 +196,16 @@ class Translation:
         stored = type.storage if isinstance(type, Quantized) else type
         (y,) = _apply("stablehlo.constant", [], attrs, Site([stored]))
         if isinstance(y, Value) and y.known.size > 1 and (is_float(y.dtype) or stored is not type):
-            y = ops.constant(y.known, name=current_builder().source.name)
+            y = self._weight(attrs["value"])
         return ops.dequantize(whole(y), type.scale, type.zero) if isinstance(type, Quantized) else y
+
+    def _weight(self, array: Array) -> Value:
+        """One for each op, however often its function is called. The file stores equal ones once."""
+        name, equals = current_builder().source.name, self._weights[id(array)]
+        if name not in equals:
+            count_expansion(array.nbytes if equals else 0)
+            equals[name] = ops.constant(array, name=name)
+        return equals[name]
 
     def _bitcast(self, x: Any, source: ValueType, target: ValueType) -> Any:
         """Alone among the ops, it sees the levels of a quantised tensor, and not its numbers."""

@@ -1,5 +1,7 @@
 """Programs as JAX writes them, with fixed and with symbolic shapes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,15 @@ def bits_of_floats(x, y):
         lax.bitcast_convert_type(words, np.int32),
         lax.bitcast_convert_type(jnp.nextafter(y, -y), np.int32),
     )
+
+
+@case(
+    np.float32([1.3, 448, 464, 465, 480, -494, 57344, 61439, 61440, -65000, np.inf, np.nan]),
+    by_jax=True,
+)
+def float8_overflows(x):
+    dtypes = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+    return [x.astype(jnp.dtype(dtype)).astype("float32") for dtype in dtypes]
 
 
 @case(EDGES, EDGES[:, None])
@@ -114,9 +125,7 @@ def open_products(x, w):
 
 
 def _convolutions(x, w):
-    conv = lambda x, w, *args, **options: lax.conv_general_dilated(
-        x, w, *args, dimension_numbers=NHWC, **options
-    )
+    conv = partial(lax.conv_general_dilated, dimension_numbers=NHWC)
     return (
         conv(x, w, (2, 1), "SAME"),
         conv(x, w[:, :, :2], (1, 1), [(2, -1), (0, 3)], rhs_dilation=(1, 2), feature_group_count=2),
@@ -124,6 +133,7 @@ def _convolutions(x, w):
         lax.conv_transpose(x, w, (2, 3), "SAME"),
         lax.conv_transpose(x, w, (2, 2), "VALID", rhs_dilation=(2, 1)),
         lax.conv(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), (1, 1), "VALID"),
+        lax.conv_general_dilated(x[:, 0, 0], w[0, 0, :2].T, (), (), feature_group_count=2),
     )
 
 
@@ -211,6 +221,16 @@ def open_reductions(x):
     return _reductions(x)
 
 
+@case(np.float32([[2, np.inf, np.nan, -np.inf, np.nan], [-np.inf, 3, np.inf, np.inf, -np.inf]]))
+def first_nan_is_best(x):
+    return x.argmax(1), x.argmin(1), x.argmax(0), x.argmin()
+
+
+@case(np.where(IMAGES > 1.5, np.float32("nan"), IMAGES))
+def nan_in_a_pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
+
+
 def _windows(x):
     def pool(x, initial, combine, *geometry):
         return lax.reduce_window(x, np.array(initial, x.dtype), combine, *geometry)
@@ -219,7 +239,7 @@ def _windows(x):
         return pool(x, -np.inf, lax.max, (1, 3, 2, 1), (1, 2, 2, 1), "SAME")
 
     return (
-        peaks(jnp.where(x > 1.5, np.nan, x)),
+        peaks(x),
         pool(x, 0, lax.add, (1, 2, 2, 1), (1, 2, 1, 1), "VALID") / 4,
         pool(x, np.inf, lax.min, (1, 1, 2, 3), (1, 1, 1, 2), "SAME"),
         pool(

@@ -7,6 +7,8 @@ from tests.mappings.stablehlo import jax_cases, text_cases  # noqa: F401  (they 
 from tests.mappings.stablehlo.harness import CASES, feeds_of, load
 
 NOT_IN_ONNX = {"complex_numbers", "complex_lapack", "lapack"}
+LEFT_TO_THE_RUNTIME = {"nan_in_a_pool"}
+"""ONNX does not define what MaxPool makes of NaN."""
 SLOW = {"lapack", "complex_lapack", "special_functions", "random_draws"}
 
 
@@ -20,7 +22,7 @@ def test_on_the_core(name, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in LEFT_TO_THE_RUNTIME])
 def test_as_onnx(name, tmp_path):
     import onnxruntime
 

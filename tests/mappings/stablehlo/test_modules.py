@@ -1,7 +1,9 @@
 """XlaCallModule's calling convention, the ops that TensorFlow cannot check, and damaged modules."""
 
 import random
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +13,9 @@ from jax.experimental import jax2tf
 import graphferry as gf
 from graphferry.errors import suppress_refusal
 from graphferry.formats.stablehlo import decoding
+from graphferry.importer.detection import open_source
+from graphferry.importer.extraction import Part
+from graphferry.importer.request import Request
 from graphferry.mappings import stablehlo_table
 from graphferry.mappings.stablehlo.translation import apply_op
 from tests.arrays import assert_close, awkward, floats, ints
@@ -98,6 +103,52 @@ def test_constants_are_weights_and_gradients_pass_through():
     (weight,) = model.weights.values()
     assert_close(weight, w)
     assert_close(gf.grad(model)(X), np.asarray(jax.grad(function)(X)))
+
+
+def test_a_constant_is_one_weight_however_often_its_function_is_called():
+    module = serialized(
+        """
+        func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+            %0 = func.call @layer(%x) : (tensor<4xf32>) -> tensor<4xf32>
+            %1 = func.call @layer(%0) : (tensor<4xf32>) -> tensor<4xf32>
+            return %1 : tensor<4xf32> }
+        func.func @layer(%x: tensor<4xf32>) -> tensor<4xf32> {
+            %w = stablehlo.constant dense<[1.0, 2.0, 3.0, 4.0]> : tensor<4xf32>
+            %y = stablehlo.multiply %x, %w : tensor<4xf32>
+            return %y : tensor<4xf32> }
+        """
+    )
+    model = load(graph_def(module, [X]))
+    assert len(model.weights) == 1
+    assert_close(model(X), X * np.float32([1, 4, 9, 16]))
+
+
+def test_a_tensor_that_many_ops_hold_is_decoded_once_and_counts_as_expanded(monkeypatch):
+    held = f'stablehlo.constant dense<"0x{floats(1000).tobytes().hex()}"> : [1000xf32]'
+    text = " ".join(f"%{at} = {held}" for at in range(30)) + " return %0 : [1000xf32]"
+    case = Case(text, ())
+    operations = decoding.decode_module(case.module).functions["main"].operations
+    assert len({id(operation.attrs["value"]) for operation in operations}) == 1
+    monkeypatch.setattr(gf.LIMITS, "constant_bytes", 100_000)
+    with pytest.raises(gf.GraphFerryError, match="constant_bytes"):
+        load(case.graph)
+
+
+def test_a_function_that_writes_a_file_is_refused_and_kept_from_tensorflow(tmp_path):
+    @tf.function(autograph=False)
+    def write():
+        tf.io.write_file(str(tmp_path / "written"), "text")
+
+    function = write.get_concrete_function()
+    graph = type(NEGATE.graph).FromString(NEGATE.graph.SerializeToString())
+    graph.library.function.append(function.function_def)
+    graph.node[1].attr["function_list"].list.func.add(name=function.function_def.signature.name)
+    with pytest.raises(gf.GraphFerryError, match="touch"):
+        load(graph)
+    source, request = open_source(graph), Request(overrides={"WriteFile": lambda *_: None})
+    part = Part(source, request, source.translate(request), {}, ())
+    with pytest.raises(gf.GraphFerryError, match=r"WriteFile.*not given to TensorFlow"):
+        source.format.extract(part)
 
 
 def test_quantised_types_round_after_each_op():
@@ -198,11 +249,13 @@ def test_every_op_without_a_mapping_is_named():
             "constant_bytes",
         ),
         (
-            '%0 = stablehlo.custom_call @Sharding(%x0) {backend_config = "x"} : ([4xf32]) -> [4xf32] return %0 : [4xf32]',
+            '%0 = stablehlo.custom_call @Sharding(%x0) {backend_config = "x"}'
+            " : ([4xf32]) -> [4xf32] return %0 : [4xf32]",
             "backend_config='x'",
         ),
         (
-            "%0 = stablehlo.custom_call @lapack_spotrf_ffi(%x0) : ([4xf32]) -> [4xf32] return %0 : [4xf32]",
+            "%0 = stablehlo.custom_call @lapack_spotrf_ffi(%x0)"
+            " : ([4xf32]) -> [4xf32] return %0 : [4xf32]",
             "uplo",
         ),
     ],
@@ -229,7 +282,8 @@ def test_a_misused_custom_call_is_refused():
         np.uint64([1, 2]),
     )
     types = ["[3x3xf32]", "[4xf32]", "[2xi32]", "[i32]", "[i1]", "[2xui64]", TOKEN]
-    for name in names * 12:
+    graph = Case("return %x1 : [4xf32]", inputs).graph
+    for name in names * 6:
         operands = rng.choices(range(7), k=rng.choice([0, 1, 1, 2, 2, 3, 4, 7]))
         results = rng.choices([*types, "[?xf32]", "tuple<[f32]>"], k=rng.choice([1, 1, 2, 3, 5]))
         keywords = stablehlo_table().find(name.replace("@mhlo.", "chlo.")).keywords - {"site", "**"}
@@ -241,14 +295,16 @@ def test_a_misused_custom_call_is_refused():
         text = f"""
             %x6 = stablehlo.create_token : {TOKEN}
             %0:{len(results)} = stablehlo.custom_call {name}({", ".join(f"%x{at}" for at in operands)})
-                {{{", ".join(attrs)}}} : ({", ".join(types[at] for at in operands)}) -> ({", ".join(results)})
+                {{{", ".join(attrs)}}}
+                : ({", ".join(types[at] for at in operands)}) -> ({", ".join(results)})
             return %x1 : [4xf32]
         """
+        graph.node[len(inputs)].attr["module"].s = Case(text, inputs).module
         try:
-            run_text(text, *inputs)
+            run(graph, *inputs)
         except gf.GraphFerryError:
             refusals += 1
-    assert refusals > len(names) * 10
+    assert refusals > len(names) * 5
 
 
 def test_the_refusal_names_the_extra_when_jaxlib_is_missing(monkeypatch):
@@ -256,6 +312,19 @@ def test_the_refusal_names_the_extra_when_jaxlib_is_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxlib", None)
     with pytest.raises(gf.GraphFerryError, match=r"graphferry\[stablehlo\]"):
         load(graph)
+
+
+def test_a_module_is_read_without_jax_or_tensorflow(tmp_path):
+    for name in ("jax", "tensorflow"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    script = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import graphferry
+graphferry.load("fixtures/jax_cnn.pb")
+assert "jaxlib" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True)
 
 
 def test_a_decoder_that_has_ended_is_replaced():

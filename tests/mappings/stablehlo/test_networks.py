@@ -14,6 +14,7 @@ from graphferry.cli import main
 from tests.arrays import assert_close, floats, ints
 from tests.mappings.stablehlo.harness import Case, feeds_of, load
 from tests.mappings.tensorflow.harness import tf
+from tests.parity.references import run_in_this_process
 
 LAYOUT = ("NHWC", "HWIO", "NHWC")
 
@@ -68,7 +69,7 @@ def test_a_transformer_has_a_plain_gather_and_whole_norms(tmp_path):
 
 
 def test_argmax_sort_and_running_sums_are_single_ops():
-    case = Case(lambda x: (x.argmax(1), x.argsort(1), x.cumsum(1)), (floats(2, 50),), "b,50")
+    case = Case(lambda x: (x.argmax(1), x.argsort(1), x.cumsum(1)), (ints(2, 50),), "b,50")
     op_names = [node.op.name for node in load(case.graph).program.graph.walk()]
     assert [op_names.count(name) for name in ("argmax", "top_k", "cumsum", "select")] == [
         1,
@@ -98,7 +99,8 @@ def test_a_variable_that_is_written_back_unchanged_stays_a_weight(tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("suffix", ["onnx", "tflite"])
-def test_a_transformer_with_an_open_batch_converts_strictly(suffix, tmp_path):
+def test_a_transformer_with_an_open_batch_converts_strictly(suffix, tmp_path, monkeypatch):
+    run_in_this_process(monkeypatch)
     function = jax2tf.convert(transformer, polymorphic_shapes=["b,6"], with_gradient=False)
     module = tf.Module()
     module.serve = tf.function(

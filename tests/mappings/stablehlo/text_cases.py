@@ -37,11 +37,14 @@ text_case(
 text_case(
     "batch normalisation",
     """
-    %y, %m, %v = "stablehlo.batch_norm_training"(%x0, %x1, %x2) {epsilon = 0.1 : f32, feature_index = 1}
+    %y, %m, %v = "stablehlo.batch_norm_training"(%x0, %x1, %x2)
+        {epsilon = 0.1 : f32, feature_index = 1}
         : ([3x4x2xf32], [4xf32], [4xf32]) -> ([3x4x2xf32], [4xf32], [4xf32])
-    %z = "stablehlo.batch_norm_inference"(%x0, %x1, %x2, %x2, %x1) {epsilon = 0.1 : f32, feature_index = 1}
+    %z = "stablehlo.batch_norm_inference"(%x0, %x1, %x2, %x2, %x1)
+        {epsilon = 0.1 : f32, feature_index = 1}
         : ([3x4x2xf32], [4xf32], [4xf32], [4xf32], [4xf32]) -> [3x4x2xf32]
-    %a, %b, %c = "stablehlo.batch_norm_grad"(%x0, %x1, %m, %v, %z) {epsilon = 0.1 : f32, feature_index = 1}
+    %a, %b, %c = "stablehlo.batch_norm_grad"(%x0, %x1, %m, %v, %z)
+        {epsilon = 0.1 : f32, feature_index = 1}
         : ([3x4x2xf32], [4xf32], [4xf32], [4xf32], [3x4x2xf32]) -> ([3x4x2xf32], [4xf32], [4xf32])
     return %y, %v, %z, %a, %b, %c : [3x4x2xf32], [4xf32], [3x4x2xf32], [3x4x2xf32], [4xf32], [4xf32]
     """,

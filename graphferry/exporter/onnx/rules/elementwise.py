@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.exporter.barriers import barrier
 from graphferry.exporter.onnx.target import node, to_onnx
@@ -20,6 +22,7 @@ from graphferry.graph.dtypes import (
     is_float,
     is_integer,
     is_narrow_float,
+    overflow_threshold,
 )
 
 _RENAMES = {
@@ -142,4 +145,8 @@ def cast(x: Value, dtype: DType) -> Value:
     if bit_width(dtype) < 8 or name == "float8_e8m0fnu":
         raise Inexpressible(f"ONNX rounds to {name} by other rules")
     wide = x if x.dtype == FLOAT64 else ops.cast(x, FLOAT32)
+    # Just past the greatest value, onnxruntime saturates e4m3fn, and gives NaN for e5m2's infinity.
+    limit = overflow_threshold(dtype)
+    exceeds = ops.greater if np.isfinite(np.float32(limit).astype(dtype)) else ops.greater_equal
+    wide = ops.select(exceeds(abs(wide), limit), wide * np.inf, wide)
     return node("Cast", wide, to=dtype, saturate=0, result=dtype)
