@@ -170,7 +170,7 @@ def _serve() -> None:
         _limit_memory(sys.maxsize)
         serialized = receive(sys.stdin.buffer)
         _limit_memory(_SPARE_BYTES + _MOST_EXPANSION * len(serialized))
-        faulthandler.dump_traceback_later(60 + len(serialized) / 2**17, exit=True)
+        faulthandler.dump_traceback_later(20 + len(serialized) / 2**17, exit=True)
         for message in _answer(serialized):
             send(sys.stdout.buffer, message)
 

@@ -337,7 +337,7 @@ def _broadcasting(
     """A CHLO op that broadcasts, by NumPy's rules unless it places the axes of the lower rank."""
     if broadcast_dimensions is not None:
         rank = max(x.ndim for x in operands)
-        added = [axis for axis in range(rank) if axis not in broadcast_dimensions]
+        added = [axis for axis in range(rank) if axis not in np.ravel(broadcast_dimensions)]
         operands = tuple(x if x.ndim == rank else ops.expand_dims(x, added) for x in operands)
     y = stablehlo_op.mappings[name][-1].apply(operands, attrs)
     # A mapping may return one of its operands, which is then too small.

@@ -15,6 +15,9 @@ from graphferry.formats.stablehlo.decoding import decode_module
 from tests.arrays import assert_close
 from tests.mappings.tensorflow.harness import tf
 
+# A module would otherwise record its callers' paths, and seeded damage would differ between checkouts.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 
 def serialized(text):
     return stablehlo.serialize_portable_artifact_str(text, "1.12.0")
