@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from graphferry import ops
 from graphferry.api.inspection import model_notes
 from graphferry.errors import GraphFerryError, suppress_refusal
 from graphferry.exporter.ends import Ends
@@ -149,8 +150,11 @@ def _checked(
     seed: int,
     float16: bool,
 ) -> Conversion:
+    in_fixed_point = any(each.has_integer_kernels for each in copy.model.references) and any(
+        node.op is ops.quantize for node in copy.model.program.graph.walk()
+    )
     try:
-        trials = Trial.several(model, feeds, seed, float16=float16)
+        trials = Trial.several(model, feeds, seed, float16=float16, integer_kernels=in_fixed_point)
     except GraphFerryError as error:
         if feeds is not None or error.keeps_class:
             raise

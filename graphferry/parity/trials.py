@@ -49,10 +49,16 @@ class Trial:
 
     @classmethod
     def several(
-        cls, model: Imported, feeds: Mapping[str, Any] | None, seed: int, *, float16: bool = False
+        cls,
+        model: Imported,
+        feeds: Mapping[str, Any] | None,
+        seed: int,
+        *,
+        float16: bool = False,
+        integer_kernels: bool = False,
     ) -> list[Trial]:
-        """With `float16`, the rounding of the weights to float16 is allowed for."""
-        noise = _noise_of(model, float16)
+        """The flags allow for the other side's float16 weights, and its fixed-point arithmetic."""
+        noise = _noise_of(model, float16, integer_kernels)
         if feeds is not None:
             _check_loops_end(model.program, feeds)
             return [cls(model, model.conformed(feeds), noise)]
@@ -128,10 +134,12 @@ def _check_loops_end(program: Program, feeds: Mapping[str, Any]) -> None:
                 raise
 
 
-def _noise_of(model: Imported, float16: bool = False) -> RoundingNoise:
+def _noise_of(
+    model: Imported, float16: bool = False, integer_kernels: bool = False
+) -> RoundingNoise:
     """That of a graph which takes the model's steps on the same inputs, and gives all the outputs."""
     program = model.program
-    integer_kernels = any(reference.has_integer_kernels for reference in model.references)
+    integer_kernels |= any(reference.has_integer_kernels for reference in model.references)
     if model.steps == 1:
         return RoundingNoise(program.graph, float16, integer_kernels)
     with Builder() as builder:

@@ -25,6 +25,7 @@ from graphferry.exporter.tflite.target import Quantization, Quantized, operator_
 from graphferry.exporter.tflite.target import node as operator_node
 from graphferry.graph import Graph, Node, TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, INT32, Array, DType, is_integer
+from graphferry.passes.affine import is_moderate
 from graphferry.passes.patterns import Call, Match, Rewriter, Rules
 
 _MOVING = (
@@ -121,6 +122,10 @@ def _computed(y: Value, wanted: Quantization) -> Value | None:
         return _remade(node, {x: Quantized(q, wanted) for x, q in found.items()}, wanted)
     if op_type in _LAYERS:
         return _layer(node, wanted)
+    if op_type == "MINIMUM" and node.inputs[0].is_constant and node.inputs[0].rank == 0:
+        # As in a hard sigmoid, the levels may end where the clip does.
+        is_idle = _rounded(node.inputs[0], wanted).known == 127
+        return _computed(node.inputs[1], wanted) if is_idle else None
     if op_type == "SQRT":
         return _root("SQRT", y, wanted)
     if op_type == "DIV" and node.inputs[0].is_constant and node.inputs[0].known.tolist() == 1:
@@ -134,7 +139,13 @@ def _levels(x: Value) -> Quantized | None:
     """The int8 tensor that the float `x` stands for exactly, if there is one."""
     if (node := made_by(x, "DEQUANTIZE")) and (read := operator_of(node).reads[0]):
         return Quantized(node.inputs[0], read) if node.inputs[0].dtype == INT8 else None
-    if not (node := made_by(x, *_MOVING)) or not (first := _levels(node.inputs[0])):
+    if x.is_constant and x.rank == 0 and x.known and is_moderate(x.known):
+        level = ops.constant(np.sign(x.known) * 127, INT8)
+        return Quantized(level, Quantization.of(abs(x.known) / 127))
+    if node := made_by(x, "MUL"):
+        return _scaled(node)
+    node = made_by(x, *_MOVING)
+    if not node or node.inputs[0].is_constant or not (first := _levels(node.inputs[0])):
         return None
     parameters, operands = first.quantization, {node.inputs[0]: first}
     if parameters.scale[1:]:
@@ -145,6 +156,21 @@ def _levels(x: Value) -> Quantized | None:
             return None
         operands[other] = found
     return Quantized(_remade(node, operands, parameters), parameters)
+
+
+def _scaled(product: Node) -> Quantized | None:
+    """Levels times a positive number are the same levels, on another scale."""
+    x, factor = sorted(product.inputs, key=lambda x: x.is_constant)
+    is_plain = operator_of(product).options.get("fused_activation_function", "NONE") == "NONE"
+    if not (is_plain and factor.is_constant and factor.rank == 0 and factor.known > 0):
+        return None
+    if x.rank is None or x.rank > _MOST_AXES or not (a := _levels(x)) or not (b := _levels(factor)):
+        return None
+    scale = np.float32(a.quantization.scale) * factor.known
+    if a.quantization.scale[1:] or not is_moderate(scale):
+        return None
+    parameters = Quantization.of(scale, a.quantization.zero_point[0])
+    return Quantized(_remade(product, {x: a, factor: b}, parameters), parameters)
 
 
 def _rounded(x: Value, parameters: Quantization) -> Value:

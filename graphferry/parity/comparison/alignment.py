@@ -17,7 +17,7 @@ from graphferry.graph.dtypes import Array
 from graphferry.graph.interpreter import Runner, run_node
 from graphferry.graph.randomness import seeded
 from graphferry.parity.comparison.distances import distances, root_mean_square, spread
-from graphferry.parity.comparison.likeness import Candidate, closest
+from graphferry.parity.comparison.likeness import Candidate, as_levels_of, closest
 from graphferry.parity.comparison.local import LocalComparer
 from graphferry.parity.comparison.matching import (
     Side,
@@ -112,7 +112,7 @@ class _Alignment:
             tensor.value not in self.local.shared
         ):
             self.local.shared[tensor.value], self._misses = match.found.data, 0
-        return match.given.filled_from(match.found)
+        return as_levels_of(match.given.filled_from(match.found), data.dtype)
 
     def _matches(self, candidate: Candidate, measures: bool) -> bool:
         name, given, found = candidate
@@ -128,7 +128,7 @@ class _Alignment:
         for name, expected in list(lost.items())[:_MOST_MISSES]:
             if (near := closest(expected, theirs)) is None:
                 continue
-            actual = near.given.filled_from(near.found)
+            actual = as_levels_of(near.given.filled_from(near.found), expected.dtype)
             if root_mean_square(distances(actual, expected)) < _RELATED * spread(expected):
                 found = self.local.compare(
                     name, self.source.trace.tensors[name].value, actual, expected

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphferry.graph.dtypes import STRING, Array, is_float, is_inexact, is_integer
+from graphferry.graph.dtypes import STRING, Array, DType, is_float, is_inexact, is_integer
 from graphferry.parity.comparison.distances import computable, widened
 from graphferry.parity.comparison.tensors import Criteria, compare, decisive_error
 from graphferry.parity.references.spilling import PagedTensors
@@ -57,8 +57,10 @@ class Pool:
 
     def candidates(self, data: Array, criteria: Criteria) -> Iterator[Candidate]:
         """The tensors that look like `data` at a glance, which rules out nearly all of them."""
-        if data.size not in self._by_size:
-            return iter(())
+        forms = _forms(data) if data.size in self._by_size else []
+        return (each for form in forms for each in self._like(form, criteria))
+
+    def _like(self, data: Array, criteria: Criteria) -> Iterator[Candidate]:
         mean, size = _moments(data)
         tolerance = max(2 * decisive_error(data.dtype, criteria), _LEAST_SLACK)
         others = {
@@ -74,6 +76,18 @@ class Pool:
         return next((row for row in rows if row.ok), None)
 
 
+def _forms(x: Array) -> list[Array]:
+    """A conversion may store uint8 levels as int8, 128 lower, or the other way round."""
+    other = {"int8": np.uint8, "uint8": np.int8}.get(x.dtype.name)
+    return [x] if other is None else [x, as_levels_of(x, np.dtype(other))]
+
+
+def as_levels_of(x: Array, dtype: DType) -> Array:
+    """`x`, shifted to the range of `dtype` if one of them is int8 and the other uint8."""
+    is_shifted = {x.dtype.name, dtype.name} == {"int8", "uint8"}
+    return np.asarray(x.view(np.uint8) ^ 128).view(dtype) if is_shifted else x
+
+
 def _moments(x: Array) -> tuple[float, float]:
     """The mean, and the mean magnitude. NaN stands for what is not known, and rules nothing out."""
     if not (is_float(x.dtype) or (is_integer(x.dtype) and x.size > _PROBES**2)):
@@ -86,7 +100,8 @@ def _moments(x: Array) -> tuple[float, float]:
 def closest(data: Array, others: Mapping[str, Array]) -> Candidate | None:
     """The numbers in `others` that are closest to `data`."""
     is_numeric = is_inexact(data.dtype) or is_integer(data.dtype)
-    return min(_candidates(data, others) if is_numeric else (), key=_distance, default=None)
+    found = (each for form in _forms(data) for each in _candidates(form, others) if is_numeric)
+    return min(found, key=_distance, default=None)
 
 
 def nearest(data: Array, others: Mapping[str, Array], criteria: Criteria) -> Comparison | None:
