@@ -73,8 +73,15 @@ class Counterpart:
         def laid_out(name: str, x: Any) -> Any:
             return np.moveaxis(x, *self.input_moves[name]) if name in self.input_moves else x
 
+        demanded = {
+            name: x
+            for name, x in self.original.program.defaults.items()
+            if self.inputs.get(name) not in self.model.program.defaults
+        }
         given = {
-            self.inputs[name]: laid_out(name, x) for name, x in feeds.items() if name in self.inputs
+            self.inputs[name]: laid_out(name, x)
+            for name, x in {**demanded, **feeds}.items()
+            if name in self.inputs
         }
         return self.model.conformed(given)
 

@@ -12,7 +12,13 @@ import onnxruntime
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from click.testing import CliRunner
-from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    QuantFormat,
+    QuantType,
+    quantize_dynamic,
+    quantize_static,
+)
 
 import graphferry as gf
 from graphferry import ops
@@ -101,3 +107,25 @@ def test_ai_edge_quantizer_quantizes_our_tflite(recipe):
     scores, dtypes = in_litert("digits_int8.tflite")
     assert dtypes == {np.int8}
     assert_classifies_alike(scores)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_uint8_onnx_model_is_verified_as_int8_tflite(form):
+    """Its levels are 128 lower in the file, and LiteRT's hard-swish rounds in its own way."""
+
+    def network(x):
+        for seed in range(4):
+            x = ops.hard_swish(ops.conv(x, floats(3, 3, 4, 4, seed=seed) / 4, padding="same_upper"))
+        return ops.max_pool(x, (2, 2))
+
+    class Inputs(CalibrationDataReader):
+        feeds = ({"x": floats(1, 12, 12, 4, seed=seed)} for seed in range(3))
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    gf.trace(network, x=gf.TensorType("float32", (1, 12, 12, 4))).save("m.onnx")
+    dtypes = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QInt8}
+    quantize_static("m.onnx", "q.onnx", Inputs(), QuantFormat[form], reduce_range=True, **dtypes)
+    result = CliRunner().invoke(main, ["convert", "q.onnx", "-o", "q.tflite", "--strict"])
+    assert result.exit_code == 0, result.output

@@ -338,6 +338,47 @@ def test_equal_weights_are_stored_once(export, tmp_path):
     assert (tmp_path / "m.tflite").stat().st_size < 2.5 * w.nbytes
 
 
+def test_a_hard_sigmoid_runs_on_int8(export):
+    def network(x):
+        return rounded(ops.clip(rounded(x, STEP) * 0.2 + 0.5, 0, 1), 1 / 255, -128)
+
+    operators = export(network, image(2, 4) * 2, atol=1.01 / 255)
+    assert operators[1:-1] == ["MUL:int8", "ADD:int8"]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_pool_of_levels_runs_on_int8(export, dtype):
+    def network(x):
+        zero = np.array(9, dtype)
+        pooled = ops.max_pool(ops.quantize(rounded(x, STEP), STEP, zero), (2, 2))
+        return rounded(abs(ops.dequantize(pooled, np.float32(STEP), zero)), STEP)
+
+    operators = export(network, image(2, 4), atol=1.01 * STEP)
+    assert operators[-3:] == ["MAX_POOL_2D:int8", "ABS:int8", "DEQUANTIZE"]
+
+
+def test_a_result_that_is_needed_in_floats_is_computed_once(export):
+    def network(x):
+        y = ops.hard_swish(rounded(x, STEP))
+        return rounded(y, STEP) + y
+
+    assert sum("HARD_SWISH" in name for name in export(network, image(2, 4), atol=1.01 * STEP)) == 1
+
+
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_reading_a_layers_shape_leaves_it_whole(export, is_quantized):
+    def stored(x):
+        return rounded(x, STEP) if is_quantized else x
+
+    def network(x):
+        y = stored(ops.relu(conv(stored(x), weights(3, 3, 4, 4), strides=2) + BIAS))
+        return stored(ops.resize(y, ops.shape_of(y)[1:3] * 2, (1, 2)))
+
+    operators = export(network, image(2, 4), open_sizes=True, atol=2.01 * STEP)
+    layers = [name for name in operators if name.startswith(("CONV", "ADD", "RELU"))]
+    assert layers == ["CONV_2D" + ":int8" * is_quantized]
+
+
 def test_asymmetric_weights_run_on_uint8(export):
     def layer(x, depth):
         w = ops.dequantize(levels(3, 3, depth, 4, dtype="uint8"), np.float32(0.002), np.uint8(120))

@@ -83,6 +83,8 @@ def with_int8_operators(graph: Graph) -> Graph:
 @_RULES.on(Call(NATIVE, "x").where(lambda y: made_by(y, "QUANTIZE") and y.dtype == INT8))
 def _quantized(found: Match, rewriter: Rewriter) -> Value | None:
     x, wanted = rewriter.new(found["x"]), operator_of(found["root"].node).writes
+    if rewriter.readers[found["x"]] > 1 and not made_by(x, "DEQUANTIZE", *_MOVING):
+        return None  # It is needed in floats too, and would be computed twice.
     return _computed(x, wanted) if wanted and x.dtype == FLOAT32 else None
 
 

@@ -1,20 +1,23 @@
-"""The sizes that a file's inputs have until the caller resizes them.
-
-Java's interpreter and the quantiser allocate tensors at once, and fail if a window does not fit.
-"""
+"""Open sizes: what they are until the caller resizes the inputs, and where they are read."""
 
 from __future__ import annotations
 
 from graphferry import ops
 from graphferry.errors import suppress_refusal
-from graphferry.graph import Graph, TensorType, rewrite
+from graphferry.graph import Graph, Node, TensorType, Value, rewrite
+from graphferry.graph.types import broadcast_shapes
+from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
 
 _WINDOWED = (ops.conv, ops.max_pool, ops.avg_pool, ops.integer_conv)
 _SIZES = (1, 32, 256, 4096)
+_FUSIBLE = (ops.add, ops.multiply, ops.maximum, ops.minimum, ops.cast, ops.quantize)
 
 
 def starting_shapes(graph: Graph) -> list[list[int]]:
-    """For each input: an open batch of 1, and other open sizes as small as its layers allow."""
+    """For each input: an open batch of 1, and other open sizes as small as its layers allow.
+
+    Java's interpreter and the quantiser allocate tensors at once, and fail if a window does not fit.
+    """
 
     def shapes(size: int) -> list[list[int]]:
         return [
@@ -31,3 +34,40 @@ def starting_shapes(graph: Graph) -> list[list[int]]:
             if not any(0 in (y.shape or ()) for y in windowed):
                 return shapes(size)
     return shapes(1)
+
+
+def with_late_shapes(graph: Graph) -> Graph:
+    """`graph`, reading a layer's shape after its bias, activation and quantiser.
+
+    Read before them, it would keep them apart, or keep a float layer beside the int8 one.
+    """
+    readers: dict[Value, list[Node]] = {}
+    for node in (node for node in graph.walk() if node.op is not ops.shape_of):
+        for x in node.inputs:
+            readers.setdefault(x, []).append(node)
+
+    def rule(node: Node, inputs: list[Value]) -> Value | None:
+        if node.op is not ops.shape_of:
+            return None
+        old, (new,) = node.inputs[0], inputs
+        if (maker := new.made_by(ops.dequantize)) and _keeps_shape(maker, maker.inputs[0]):
+            return ops.shape_of(maker.inputs[0])
+        while old.node and not old.made_by(ops.quantize) and len(readers.get(old, ())) == 1:
+            (reader,) = readers[old]
+            if reader.op not in _FUSIBLE or not _keeps_shape(reader, old):
+                break
+            new = reader.op(*(new if x is old else x for x in reader.inputs), **reader.attrs)
+            old = reader.outputs[0]
+        return ops.shape_of(new)
+
+    if not any(node.op is ops.shape_of for node in graph.walk()):
+        return graph
+    return eliminate_common_subexpressions(rewrite(graph, rule, folds_weights=True))
+
+
+def _keeps_shape(node: Node, x: Value) -> bool:
+    """For an elementwise `node`. A constant would stretch an open size of 1."""
+    others = [y for y in node.inputs if y is not x]
+    if x.shape is None or not all(y.is_constant for y in others) or node.attrs.get("block_size"):
+        return False
+    return broadcast_shapes(x.shape, *(y.shape for y in others)) == x.shape

@@ -17,7 +17,7 @@ from graphferry.exporter.tflite.int8 import (
     with_int8_operators,
 )
 from graphferry.exporter.tflite.lists import lists_as_tensors
-from graphferry.exporter.tflite.open_sizes import starting_shapes
+from graphferry.exporter.tflite.open_sizes import starting_shapes, with_late_shapes
 from graphferry.exporter.tflite.quantizers import with_layers_between_quantizers
 from graphferry.exporter.tflite.rules.layers import LAYERS
 from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
@@ -34,8 +34,12 @@ from graphferry.runtime.precision import widen_float_chains
 
 def write_tflite(program: Program, path: Path, float16: bool = False) -> Written:
     notes = dropped_check_notes(program, "TFLite")
-    if program.defaults:
-        names = ", ".join(repr(printable(name)) for name in program.defaults)
+    names = ", ".join(repr(printable(name)) for name in program.defaults)
+    if program.defaults and program.defaults.keys() >= set(program.inputs):
+        # With the defaults built in, the file would be a constant.
+        notes.append(f"{names} must be fed, since TFLite has no optional inputs")
+        program = replace(program, defaults={})
+    elif program.defaults:
         notes.append(
             f"built in the defaults of {names}, since TFLite has no optional inputs. "
             "To feed one, name it with --cut"
@@ -53,7 +57,7 @@ def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
     graph = simplify_for_export(without_checks(program.graph), to_tflite.load().rules)
     graph = split_complex(fold_empty_results(lists_as_tensors(graph)), FLOAT32, takes_apart=True)
-    graph = fuse(with_layers_between_quantizers(graph))
+    graph = fuse(with_layers_between_quantizers(with_late_shapes(graph)))
     translation = Translation(to_tflite, program)
     graph = translation.apply(translation.apply(widen_float_chains(graph), only=LAYERS))
     translation.check()
