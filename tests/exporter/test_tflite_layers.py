@@ -371,7 +371,7 @@ def test_reading_a_layers_shape_leaves_it_whole(export, is_quantized):
         return rounded(x, STEP) if is_quantized else x
 
     def network(x):
-        y = stored(ops.relu(conv(stored(x), weights(3, 3, 4, 4), strides=2) + BIAS))
+        y = stored(ops.relu(conv(stored(x), weights(3, 3, 4, 96), strides=2) + floats(96)))
         return stored(ops.resize(y, ops.shape_of(y)[1:3] * 2, (1, 2)))
 
     operators = export(network, image(2, 4), open_sizes=True, atol=2.01 * STEP)

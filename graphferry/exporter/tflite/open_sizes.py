@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from graphferry import ops
 from graphferry.errors import suppress_refusal
-from graphferry.graph import Graph, Node, TensorType, Value, rewrite
+from graphferry.graph import Builder, Graph, Node, TensorType, Value, current_builder, rewrite
+from graphferry.graph.rewrite import remake
 from graphferry.graph.types import broadcast_shapes
-from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
 
 _WINDOWED = (ops.conv, ops.max_pool, ops.avg_pool, ops.integer_conv)
 _SIZES = (1, 32, 256, 4096)
@@ -46,9 +46,17 @@ def with_late_shapes(graph: Graph) -> Graph:
         for x in node.inputs:
             readers.setdefault(x, []).append(node)
 
+    made: dict[tuple[Builder, Node], Value] = {}
+
+    def once(node: Node, inputs: list[Value]) -> Value:
+        """A shape may come before, or after, the nodes that it is moved past."""
+        if (key := (current_builder(), node)) not in made:
+            (made[key],) = remake(node, inputs)
+        return made[key]
+
     def rule(node: Node, inputs: list[Value]) -> Value | None:
         if node.op is not ops.shape_of:
-            return None
+            return once(node, inputs) if node.op in _FUSIBLE else None
         old, (new,) = node.inputs[0], inputs
         if (maker := new.made_by(ops.dequantize)) and _keeps_shape(maker, maker.inputs[0]):
             return ops.shape_of(maker.inputs[0])
@@ -56,13 +64,13 @@ def with_late_shapes(graph: Graph) -> Graph:
             (reader,) = readers[old]
             if reader.op not in _FUSIBLE or not _keeps_shape(reader, old):
                 break
-            new = reader.op(*(new if x is old else x for x in reader.inputs), **reader.attrs)
+            new = once(reader, [new if x is old else x for x in reader.inputs])
             old = reader.outputs[0]
         return ops.shape_of(new)
 
     if not any(node.op is ops.shape_of for node in graph.walk()):
         return graph
-    return eliminate_common_subexpressions(rewrite(graph, rule, folds_weights=True))
+    return rewrite(graph, rule, folds_weights=True)
 
 
 def _keeps_shape(node: Node, x: Value) -> bool:

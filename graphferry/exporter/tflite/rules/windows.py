@@ -151,7 +151,9 @@ def conv_transpose(
         options |= _steps(lifted, dilation="dilation_{}_factor")
     else:
         op_type, w = "TRANSPOSE_CONV", ops.transpose(_as_image_filter(w), (2, 0, 1, 3))
-    wanted, result = int32(ops.integers([batch, *sizes, depth])), _type(y, sizes, depth)
+    is_as_given = mode and y.ndim > 3
+    wanted = int32(shape if is_as_given else ops.integers([batch, *sizes, depth]))
+    result = _type(y, sizes, depth)
     x = node(op_type, wanted, w, _as_image(y), bias, result=result, **options)
     x = ops.squeeze(x, 1) if y.ndim == 3 else x
     crops = [[0, 0], *([-s.before, -s.after] for s in sweeps), [0, 0]]
