@@ -72,8 +72,7 @@ class Scope(dataflow.Scope[Operator]):
         outputs = [self.body.tensors.get(name) for name in node.outputs]
         if not node.op.startswith(FLEX):
             declared = [site.quantization(position) for position in range(len(inputs))]
-            first = outputs[0].quantization if outputs and outputs[0] else None
-            inputs = real_inputs(node.op, inputs, declared, first)
+            inputs = real_inputs(node.op, inputs, declared, site.output_quantization())
         result = mapping.apply(inputs, node.attrs, site=site)
         results = list(result) if isinstance(result, list | tuple) else [result]
         for tensor, item in zip(outputs, results, strict=False):
@@ -121,6 +120,10 @@ class NodeSite:
 
     def quantization(self, input: int) -> Quantization | None:
         tensor = self._tensor(self.node.inputs, input)
+        return tensor.quantization if tensor else None
+
+    def output_quantization(self) -> Quantization | None:
+        tensor = self._tensor(self.node.outputs, 0)
         return tensor.quantization if tensor else None
 
     def intermediate(self, position: int) -> Quantization | None:

@@ -55,9 +55,9 @@ class Quantization:
         return ops.quantize(ops.cast(real, FLOAT32), self.scale, self.zero)
 
 
-def as_stored(real: Value, quantization: Quantization | None) -> Value:
-    """`real`, rounded as it is by a tensor that is quantised in this way."""
-    return quantization.real(quantization.levels(real)) if quantization else real
+def as_stored(real: Value, written: Quantization | None, read: Quantization | None = None) -> Value:
+    """`real` after it is written as levels, and read back in the same way or in another."""
+    return (read or written).real(written.levels(real)) if written else real
 
 
 def real_inputs(

@@ -159,6 +159,7 @@ def _lstm(
     bias = ops.concat(*biases[gates.start :])
     is_normalised = any(norm is not None for norm in norms)
     stored = [site.quantization(layer.at), site.quantization(layer.at + 1)]
+    hidden = (site.intermediate(_HIDDEN) or stored[0]) if stored[0] else None
 
     def step(z: Value, h: Value, cell: Value) -> list[Value]:
         parts = ops.split(z + h @ r_all, [ops.size_of(cell, 1)] * len(gates), 1)
@@ -168,6 +169,7 @@ def _lstm(
             z = z if peepholes[gate] is None else z + cell * peepholes[gate]
             if not is_normalised:
                 return z
+            z = as_stored(z, site.intermediate(gate) if hidden else None)
             return ops.layer_norm(z, norms[gate], biases[gate], epsilon=_NORM_EPSILON)
 
         forget = ops.sigmoid(summed(1, cell))
@@ -177,12 +179,11 @@ def _lstm(
             ops.clip(cell, -cell_clip, cell_clip) if cell_clip > 0 else cell, stored[1]
         )
         h = ops.sigmoid(summed(3, cell)) * squash(cell)
-        if projection is not None:
-            h = as_stored(h, site.intermediate(_HIDDEN) if stored[0] else None) @ _columns(
-                projection
-            )
-            h = h if projection_bias is None else h + projection_bias
-            h = ops.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
+        if projection is None:
+            return [as_stored(h, hidden, stored[0]), cell]
+        h = as_stored(h, hidden) @ _columns(projection)
+        h = h if projection_bias is None else h + projection_bias
+        h = ops.clip(h, -proj_clip, proj_clip) if proj_clip > 0 else h
         return [as_stored(h, stored[0]), cell]
 
     states = [_state(state, x) for state in layer.states]
@@ -198,7 +199,8 @@ def _lstm(
         y, *states = run_layer(step, projected, states, ops.constant(ops.END), reverse)
     for position, state in enumerate(states, layer.at):
         site.update(position, state)
-    return y
+    # LiteRT copies levels from the hidden value to the state to the output, though scales may differ.
+    return as_stored(y, stored[0], site.output_quantization())
 
 
 def _single_layer(rest: Inputs) -> _Lstm:

@@ -24,6 +24,9 @@ class Site(Protocol):
     def quantization(self, input: int) -> Quantization | None:
         """How one of the operator's inputs is quantised."""
 
+    def output_quantization(self) -> Quantization | None:
+        """How its first output is quantised."""
+
     def intermediate(self, position: int) -> Quantization | None:
         """How one of the values inside a fused operator is quantised."""
 

@@ -119,6 +119,18 @@ def recurrent_cases():
     inner = {"intermediates": [*(out("int16", 2**-12) for _ in range(4)), out("int8", 2**-7, -3)]}
     inputs, result = [x, *layer, *states, *[None] * 4], out("int8", 2**-7, -3)
     yield op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, to=result, fields=inner, **TANH), 2
+    # The converter can give the hidden value, the state and the output three different scales.
+    inputs[18], result = state((2, 4), "int8", 0.007, 4), out("int8", 0.009, 9)
+    yield op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, to=result, fields=inner, **TANH), 2
+    layer = lstm_weights(3, projected=2, make=matrix)
+    layer[11:15], layer[16] = inputs[12:16], sums(2, 0.005 * 2**-7)
+    inputs = [x, *layer, state((2, 2), "int8", 0.004, 4), *inputs[19:]]
+    result = out("int8", 0.004, 4)
+    yield op("UNIDIRECTIONAL_SEQUENCE_LSTM", *inputs, to=result, fields=inner, **TANH), 2
+    norms = [const(ints(4, low=9000, high=20000, dtype="int16"), 2**-14) for _ in range(4)]
+    inputs = [fed(levels(2, 3), 0.01, 4), *inputs[1:20], *norms]
+    inputs[12:16] = [const(ints(4, low=-(2**22), high=2**22), 2**-24) for _ in range(4)]
+    yield op("LSTM", *inputs, to=result, fields=inner, **TANH), 2
     times, memory = const(levels(6, 4, dtype="int16"), 2**-15), state((2, 24), "int16", 2**-12)
     inputs = fed(levels(2, 3), 0.01, 4), matrix(6, 3), times, sums(3, 2**-27), memory
     yield op("SVDF", *inputs, to=out("int8", 0.01, 2), rank=2, fused_activation_function="RELU"), 1
