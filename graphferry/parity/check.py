@@ -260,11 +260,12 @@ class _OtherNodes:
         if not report.outputs:
             return report
         feeds = self.other.feeds(run.trial.feeds)
-        source = Side(check._trace, run.expected.tensors, run.trial.feeds, check.tolerance)
+        trace, expected = self._followed(run)
+        source = Side(trace, expected.tensors, run.trial.feeds, check.tolerance)
         try:
             tensors, rows = follow_conversion(
                 source,
-                run.expected.outputs,
+                expected.outputs,
                 self.trace,
                 feeds,
                 list(report.outputs.values()),
@@ -282,6 +283,19 @@ class _OtherNodes:
         if (remark := self._runtime_remark(run, feeds)) is None:
             return found
         return replace(found, outputs=report.outputs, warnings=[*found.warnings, remark])
+
+    def _followed(self, run: _Run) -> tuple[Trace, Results]:
+        """The source's tensors that the other file is to match.
+
+        Those of integer kernels are too coarse to be matched by value. The core's stand in for
+        them, once each of its nodes has been held to the reference's.
+        """
+        check, trace = self.check, self.check._trace
+        if trace.has_integer_kernels and all(row.ok for row in check._own_nodes(run).tensors):
+            (exact,) = run_on_core.each(check.model, [run.trial.feeds], trace)
+            if isinstance(exact, Results):
+                return replace(trace, has_integer_kernels=False), exact
+        return trace, run.expected
 
     def _runtime_remark(self, run: _Run, feeds: Any) -> str | None:
         """What the file's own runtime does to spoil the result, if anything."""

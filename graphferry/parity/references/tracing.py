@@ -11,6 +11,7 @@ from graphferry.graph import Program, TensorType, Value
 from graphferry.importer.listing import Listing, SourceTensor
 from graphferry.importer.request import Request
 from graphferry.importer.source import SourceModel
+from graphferry.parity.comparison.integer_kernels import is_quantized
 
 
 def first_arguments(program: Program, feeds: Mapping[str, Any]) -> list[Any]:
@@ -26,7 +27,7 @@ class Trace:
     calls: Sequence[str] = ()
     """The calls that a framework must have inlined to reach them."""
     has_integer_kernels: bool = False
-    """Whether its framework has."""
+    """Whether it is quantised, and its framework then computes in fixed point."""
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         return first_arguments(self.program, feeds)
@@ -51,7 +52,8 @@ class Trace:
                 tensors[name] = tensor._replace(reads=reads)
             else:
                 behind[name] = reads
-        return cls(program, tensors, listing.calls, reference.has_integer_kernels)
+        has_integer_kernels = reference.has_integer_kernels and is_quantized(graph)
+        return cls(program, tensors, listing.calls, has_integer_kernels)
 
     @classmethod
     def of_program(cls, program: Program) -> Trace:

@@ -159,6 +159,10 @@ def as_graphs(case):
     return [Graph([case])] if isinstance(case, Operator) else case
 
 
+def name_of(case):
+    return as_graphs(case)[0].operators[-1].name
+
+
 def write(folder, model):
     record = model if isinstance(model, dict) else model_record(*as_graphs(model))
     (path := folder / "model.tflite").write_bytes(encode(record))

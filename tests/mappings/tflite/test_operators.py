@@ -13,6 +13,7 @@ from tests.mappings.tflite.harness import (
     check,
     const,
     floats,
+    name_of,
     op,
     out,
     reseed,
@@ -85,10 +86,6 @@ RANDOM = {
         0.4,
     ),
 }
-
-
-def name_of(case):
-    return as_graphs(case)[0].operators[-1].name
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)

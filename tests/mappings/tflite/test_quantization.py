@@ -18,6 +18,7 @@ from tests.mappings.tflite.harness import (
     floats,
     ints,
     levels,
+    name_of,
     op,
     out,
     reseed,
@@ -65,6 +66,8 @@ def integer_cases(dtype):
     for name in ("ADD", "SUB", "MUL"):
         options = {} if name == "MUL" else {"pot_scale_int16": False}
         yield op(name, x(), x(reach=3, shift=-9), to=y(7), **options), 1
+    zeros = const(np.zeros(1, dtype), 0.0)
+    yield op("MUL", zeros, x(), to=y(4)), 1
     for name in ("MAX_POOL_2D", "AVERAGE_POOL_2D"):
         yield op(name, x(1, 6, 5, 4), filter_height=2, filter_width=2, **STRIDES), 1
     yield op("MEAN", x(2, 3, 4, 9), const([1, 2]), to=y(3), keep_dims=True), 1
@@ -159,6 +162,8 @@ def dynamic_range_cases():
     for options in ({}, {"peepholes": True, "projected": 4}):
         inputs = *lstm_weights(3, make=matrix, **options), state((2, 4)), state((2, 4))
         yield op("UNIDIRECTIONAL_SEQUENCE_LSTM", floats(2, 5, 3), *inputs, **TANH)
+    widen = op("DEQUANTIZE", fed(levels(5, 32), 0.007), to=out())
+    yield [Graph([widen, op("FULLY_CONNECTED", *widen.outputs, matrix(8, 32))])]
     yield op("DEQUANTIZE", const(floats(40).astype("float16")), to=out())
     yield op("DEQUANTIZE", const(nibbles, floats(8, low=0.1)), to=out())
 
@@ -171,9 +176,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("case", "allowed"), CASES, ids=[f"{c.name}-{c.outputs[0].data.dtype}" for c, _ in CASES]
-)
+@pytest.mark.parametrize(("case", "allowed"), CASES, ids=[name_of(case) for case, _ in CASES])
 def test_an_operator_is_near_its_integer_kernel_and_is_verified(case, allowed, tmp_path):
     path, feeds = check(tmp_path, case, allowed)
     report = gf.verify(path, feeds)
@@ -231,6 +234,36 @@ def test_int8_stays_int8_in_onnx(opset, tmp_path):
     assert [makers[x] for node in layers for x in node.input] == ["DequantizeLinear"] * 5
     (theirs,) = onnxruntime.InferenceSession(path).run(None, feeds)
     np.testing.assert_allclose(theirs * 1.0, *model.run(feeds).values(), atol=1)
+
+
+def test_a_conversion_is_followed_through_tensors_that_are_a_level_apart(tmp_path):
+    x = fed(levels(1, 8, 8, 8), 0.02, 3)
+    layers = []
+    for _ in range(4):
+        # A quarter of these averages are ties, which LiteRT rounds away from zero.
+        layers.append(op("AVERAGE_POOL_2D", x, filter_height=2, filter_width=2, **STRIDES))
+        layers.append(op("TRANSPOSE", *layers[-1].outputs, const([0, 3, 1, 2])))
+        (x,) = layers[-1].outputs
+    model = gf.load(path := write(tmp_path, [Graph(layers)]))
+    model.save(tmp_path / "model.onnx")
+    report = gf.verify(path, Graph(layers).feeds, against=tmp_path / "model.onnx")
+    assert report.ok, report
+    assert all(tensor.note.startswith("matches") for tensor in report.tensors)
+
+
+def test_a_dynamic_range_conversion_is_held_to_float_rounding(tmp_path):
+    """Though LiteRT's own result is further away than the fault."""
+    x, layers = fed(floats(4, 32)), []
+    for _ in range(3):
+        layers.append(op("FULLY_CONNECTED", x, const(levels(32, 32), 0.003), None))
+        layers.append(op("TANH", *layers[-1].outputs))
+        (x,) = layers[-1].outputs
+    path, other = write(tmp_path, [graph := Graph(layers)]), tmp_path / "model.onnx"
+    gf.load(path).save(other)
+    assert gf.verify(path, graph.feeds, against=other).ok
+    first = graph.name(layers[1].outputs[0])
+    gf.load(path, overrides={first: lambda x: ops.tanh(x) * 1.002}).save(other)
+    assert not gf.verify(path, graph.feeds, against=other).ok
 
 
 def test_weights_may_be_quantised_by_blocks(tmp_path):
