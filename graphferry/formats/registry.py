@@ -240,6 +240,7 @@ register(
             )
         ],
         extract=Lazy("importer.tflite.extraction:extract"),
+        isolate=Lazy("importer.tflite.extraction:isolate"),
         mappings=Lazy("mappings:tflite_table"),
         write=Lazy("exporter.tflite.writer:write_tflite"),
         write_options=["float16"],

@@ -24,7 +24,8 @@ _SCALARS = {
 }
 _OFFSET = 4
 _ALIGNMENT = 16  # LiteRT computes on weights where they lie in the file.
-_MAX_SHARING = 16
+MAX_SHARING = 16
+"""How many times over the bytes of a file may be read, through offsets that share a target."""
 
 
 def decode(data: bytes | Array) -> Record:
@@ -42,7 +43,7 @@ class _Decoder:
         self.data = data
         self.root = Table(data, 0)
         # Offsets may share a target, so a small file could otherwise decode to any size.
-        self.budget = _MAX_SHARING * len(data)
+        self.budget = MAX_SHARING * len(data)
 
     def _spend(self, size: int) -> None:
         self.budget -= size
@@ -74,22 +75,21 @@ class _Decoder:
         if field.type in TABLES:
             return self.table(field.type, position)
         if field.type == "string":
-            text = self._array("uint8", position)
-            self._spend(len(text))
-            return text.tobytes().decode(errors="backslashreplace")
+            return self._array("uint8", position).tobytes().decode(errors="backslashreplace")
         number = self.root.Get(_SCALARS[field.type], position)
         return member(field.enum, number) if field.enum else number
 
     def _array(self, dtype: str, pointer: int) -> Array:
         start = self.root.Indirect(pointer)
         length = self.root.Get(number_types.UOffsetTFlags, start)
-        return np.frombuffer(self.data, dtype, length, start + _OFFSET)
+        array: Array = np.frombuffer(self.data, dtype, length, start + _OFFSET)
+        self._spend(array.nbytes)
+        return array
 
     def _vector(self, field: Field, pointer: int) -> Any:
         if field.type in _SCALARS and not field.enum:
             return self._array(field.type, pointer)
         items = self._array(field.type if field.enum else "uint32", pointer)
-        self._spend(items.nbytes)
         start = self.root.Indirect(pointer) + _OFFSET
         return [self._item(field, start + i * items.itemsize) for i in range(len(items))]
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from graphferry.formats.tflite.flatbuffer import encode
 from graphferry.formats.tflite.schema import Record
-from graphferry.importer.extraction import Extract, Part
-from graphferry.importer.tflite.subgraphs import Operator, Subgraph
+from graphferry.importer.extraction import Extract, Part, Reproducer
+from graphferry.importer.tflite.subgraphs import FLEX, Operator, Subgraph
 
 _NAME = "model.tflite"
 _SIGNATURE = "serving_default"
@@ -23,7 +26,8 @@ def extract(part: Part) -> Extract:
     if not part.tensors and ends.outputs == body.results and ends.given.keys() <= {*body.inputs}:
         indices = {name: body.indices[name] for name in (*body.inputs, *body.results.values())}
         plan = {"path": str(source.path.resolve()), "signature": source.signature}
-        return Extract(part.program.outputs, fixed, plan=plan | {"tensors": indices})
+        plan |= {"tensors": indices, "flex": _flex_ops(body, body.nodes)}
+        return Extract(part.program.outputs, fixed, plan=plan)
     inputs = [*part.program.inputs, *fixed]
     outputs = {**{name: name for name in part.tensors}, **ends.outputs}
     nodes = body.needed(ends.outputs.values(), ends.given)
@@ -31,8 +35,22 @@ def extract(part: Part) -> Extract:
         part.program.outputs,
         fixed,
         lambda folder: _write(folder / _NAME, body, nodes, inputs, outputs),
-        plan={"path": _NAME, "signature": _SIGNATURE},
+        plan={"path": _NAME, "signature": _SIGNATURE, "flex": _flex_ops(body, nodes)},
     )
+
+
+def isolate(part: Part, name: str, known: Mapping[str, Any]) -> Reproducer:
+    body = part.source.chosen(part.request)[0].body
+    fed = {read: known[read] for read in part.tensors[name].reads if read in known}
+    nodes = body.needed([name], fed)
+    shapes = {read: np.shape(data) for read, data in fed.items()}
+    return Reproducer(
+        _NAME, lambda path: _write(path, body, nodes, list(fed), {name: name}, shapes), fed
+    )
+
+
+def _flex_ops(body: Subgraph, nodes: Sequence[Operator]) -> list[str]:
+    return sorted({node.op for node in body.file.with_nested(nodes) if node.op.startswith(FLEX)})
 
 
 def _write(
@@ -41,7 +59,9 @@ def _write(
     nodes: Sequence[Operator],
     inputs: Sequence[str],
     outputs: Mapping[str, str],
+    shapes: Mapping[str, Sequence[int]] = {},
 ) -> None:
+    """`shapes` replace those that the file declares for inputs, which may be stale."""
     file, indices = body.file, body.indices
     setups = [node for node in body.nodes if node.op == "CALL_ONCE" and node not in nodes]
     # A result of an operator that is cut has to go somewhere else, since the operator may run.
@@ -49,6 +69,8 @@ def _write(
     moved = {}
     for name in inputs:
         tensors[indices[name]] |= {"buffer": 0, "is_variable": False, "sparsity": None}
+        if name in shapes:
+            tensors[indices[name]] |= {"shape": shapes[name], "shape_signature": None}
         if name in body.producers:
             moved[indices[name]] = len(tensors)
             tensors.append(tensors[indices[name]])

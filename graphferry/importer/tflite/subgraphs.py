@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from flatbuffers import flexbuffers
 from graphferry.errors import GraphFerryError
 from graphferry.formats.advice import reachable
 from graphferry.formats.memory_maps import memory_map
-from graphferry.formats.tflite.flatbuffer import decode
+from graphferry.formats.tflite.flatbuffer import MAX_SHARING, decode
 from graphferry.formats.tflite.schema import OPTIONS, TABLES, Record, defaults, operator_name
 from graphferry.graph.dtypes import Array
 from graphferry.graph.feeds import UNNAMED
@@ -68,6 +68,9 @@ class ModelFile:
         tensors = (t for graph in record["subgraphs"] or [] for t in graph["tensors"] or [])
         self.marks_ranks = any(tensor["has_rank"] for tensor in tensors)
         self._subgraphs: dict[int, Subgraph] = {}
+        operators = (o for graph in record["subgraphs"] or [] for o in graph["operators"] or [])
+        if sum(o["large_custom_options_size"] for o in operators) > MAX_SHARING * len(self.data):
+            raise GraphFerryError("this TFLite file is damaged: its options are larger than it is")
 
     def subgraph(self, index: int) -> Subgraph:
         if index not in self._subgraphs:
@@ -208,16 +211,29 @@ def _builtin_options(op: str, operator: Record) -> dict[str, Any]:
 def _custom_options(op: str, data: bytes) -> dict[str, Any]:
     """The entries of a FlexBuffers map, less the converter's notes. Other options stay bytes."""
 
-    def plain(item: Any, may_nest: bool = True) -> Any:
-        if item.IsMap or (item.IsVector and not may_nest):
+    budget = MAX_SHARING * len(data)
+
+    def spent(item: T) -> T:
+        """Entries can share their contents, so short options could decode to any size."""
+        nonlocal budget
+        budget -= 1 + (len(item) if isinstance(item, Sized) else 0)
+        if budget < 0:
             raise ValueError
-        return tuple(plain(x, False) for x in item.AsVector) if item.IsVector else item.Value
+        return item
+
+    def plain(item: Any, may_nest: bool = True) -> Any:
+        if not (item.IsVector or item.IsTypedVector):
+            return spent(item.Value)
+        if item.IsMap or not may_nest:
+            raise ValueError
+        items = item.AsVector if item.IsVector else item.AsTypedVector
+        return tuple(plain(x, False) for x in items)
 
     if not data or op.startswith(FLEX):
         return {}
     try:
         entries = flexbuffers.GetRoot(data).AsMap
-        names = [key.AsKey for key in entries.Keys]
+        names = [spent(key.AsKey) for key in entries.Keys]
         return {name: plain(entries[name]) for name in names if name[:1] != "_"}
     except (struct.error, ValueError, TypeError, LookupError, OverflowError):
         return {"custom_options": data}

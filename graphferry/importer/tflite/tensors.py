@@ -12,6 +12,7 @@ from graphferry.errors import GraphFerryError
 from graphferry.formats.tflite.schema import Record
 from graphferry.formats.tflite.tensors import DTYPE_NAMES, to_array, to_dtype
 from graphferry.graph import TensorType
+from graphferry.graph.builder import count_expansion
 from graphferry.graph.dtypes import FLOAT32, Array, DType, finite_range, is_integer, zeros
 from graphferry.limits import check_limit
 from graphferry.mappings.tflite.quantization import Quantization
@@ -65,8 +66,14 @@ class Tensor:
             if min(self.shape, default=0) < 0:
                 raise GraphFerryError(f"its shape is {self.shape}")
             if len(self.data) and not self.record["sparsity"]:
-                return to_array(self.data, self.dtype, self.shape)
-            check_limit("constant_bytes", math.prod(self.shape) * self.dtype.itemsize, "its size")
+                array = to_array(self.data, self.dtype, self.shape)
+                # It is a copy if it is packed, and any number of tensors can share one buffer.
+                if not np.may_share_memory(array, self.data):
+                    count_expansion(max(array.nbytes, len(self.data)))
+                return array
+            size = math.prod(filter(None, self.shape)) * self.dtype.itemsize
+            check_limit("constant_bytes", size, "its size")
+            count_expansion(size)
             if self.record["sparsity"]:
                 return _dense(self.data, self.dtype, self.shape, self.record["sparsity"])
         except GraphFerryError as error:
@@ -88,7 +95,8 @@ class Tensor:
                 f"{self.name!r} has {record['details_type']}, which is not supported"
             )
         scale, axis = record["scale"], record["quantized_dimension"]
-        if scale is None or not scale.any():
+        # A scale of 0 means none, except that a constant of zeros is given it.
+        if scale is None or not (scale.any() or (scale.size and self.is_stored)):
             return None
         zero = self._levels(np.array(numbers(record["zero_point"]) or [0]))
         if len(scale) == 1:
@@ -134,14 +142,17 @@ def _dense(data: Array, dtype: DType, shape: Sequence[int], sparsity: Record) ->
         steps.append(steps[axis])
         sizes[axis], steps[axis] = sizes[axis] // block, steps[axis] * block
     places = np.zeros(1, np.int64)
+    # Each place has an element in the buffer, or an entry among the segments of a later level.
+    most = max(4 * len(data), *(len(_indices(level, "array_segments")) for level in levels), 1)
     for axis, level in zip(order, levels, strict=True):
+        if not len(places):
+            break
         if level["format"] == "DENSE":
+            if len(places) * sizes[axis] > most:
+                raise GraphFerryError("its sparse layout has more elements than its buffer")
             places = (places[:, None] + np.arange(sizes[axis]) * steps[axis]).reshape(-1)
             continue
-        bounds, indices = (
-            np.array(numbers((level[key] or {}).get("values")), np.int64)
-            for key in ("array_segments", "array_indices")
-        )
+        bounds, indices = _indices(level, "array_segments"), _indices(level, "array_indices")
         counts = np.diff(bounds)
         fits = len(counts) == len(places) and counts.sum() == len(indices) and (counts >= 0).all()
         too_many = len(indices) > len(places) * sizes[axis]
@@ -151,3 +162,8 @@ def _dense(data: Array, dtype: DType, shape: Sequence[int], sparsity: Record) ->
     dense = zeros((math.prod(shape),), dtype).copy()
     dense[places] = to_array(data, dtype, places.shape)
     return dense.reshape(shape)
+
+
+def _indices(level: Record, key: str) -> Array:
+    values = (level[key] or {}).get("values")
+    return np.array(() if values is None else values, np.int64)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphferry.errors import GraphFerryError
 from graphferry.formats.registry import Run
 
 
@@ -15,6 +16,8 @@ def start(folder: Path, plan: dict[str, Any]) -> tuple[Run, str]:
     """The plan gives the file's `path` and its `signature`, or else each tensor's index by name."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
+    if plan["flex"]:
+        raise GraphFerryError(f"it has no kernels for {', '.join(plan['flex'])}")
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
     resolver = OpResolverType.AUTO if plan["optimise"] else plain
 

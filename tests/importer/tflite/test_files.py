@@ -2,6 +2,8 @@
 
 import io
 import random
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -11,10 +13,12 @@ from flatbuffers import flexbuffers
 import graphferry as gf
 from graphferry.errors import ChoiceNeeded, suppress_refusal
 from graphferry.formats.tensorflow.schema import message
+from graphferry.formats.tflite import flatbuffer
 from graphferry.formats.tflite.flatbuffer import decode, encode
 from graphferry.formats.tflite.schema import LITERT_VERSION, TABLES, Field
 from graphferry.formats.tflite.tensors import to_array, to_bytes
 from graphferry.graph.dtypes import as_dtype
+from graphferry.limits import LimitExceeded
 from scripts import generate_tflite_schema
 from tests.mappings.tflite.cases import CASES, accumulator, vocabulary
 from tests.mappings.tflite.harness import (
@@ -29,6 +33,7 @@ from tests.mappings.tflite.harness import (
     out,
     reseed,
     run_litert_in_process,
+    state,
     write,
 )
 from tests.mappings.tflite.test_quantization import CASES as QUANTIZED
@@ -117,7 +122,9 @@ def test_cuts_overrides_and_gradients(tmp_path, in_process):
     }
     for part in ({"inputs": ["hidden"]}, {"outputs": ["hidden"]}, {"fixed": {"w": 2 * W}}):
         assert gf.verify(path, **part).ok
-    assert gf.verify(path, overrides={"TANH": gf.ops.sin}).first_divergence.node == "y"
+    report = gf.verify(path, overrides={"TANH": gf.ops.sin}, reproducer=tmp_path / "case")
+    assert report.first_divergence.node == "y"
+    assert gf.load(tmp_path / "case" / "model.tflite").run({"hidden": HIDDEN}).keys() == {"y"}
     gradient = gf.grad(gf.load(path), "hidden", ["w"])(X)
     np.testing.assert_allclose(gradient, np.tile(X.sum(0), (4, 1)), 1e-5)
 
@@ -133,7 +140,7 @@ def test_a_custom_operator_is_refused_by_name_and_takes_an_override(tmp_path, in
     assert gf.verify(path, outputs=["hidden"]).ok
 
 
-def test_a_flex_operator_uses_the_tensorflow_mapping(tmp_path):
+def test_a_flex_operator_uses_the_tensorflow_mapping(tmp_path, in_process):
     node = message("NodeDef")(op="Cumprod")
     node.attr["T"].type, node.attr["reverse"].b = 1, True
     builder = flexbuffers.Builder()
@@ -143,6 +150,8 @@ def test_a_flex_operator_uses_the_tensorflow_mapping(tmp_path):
     options = {"custom_options": builder.Finish()}
     model = gf.load(write(tmp_path, op("FlexCumprod", X, const(1), fields=options)))
     np.testing.assert_allclose(model(X), X[:, ::-1].cumprod(1)[:, ::-1], 1e-6)
+    with pytest.raises(gf.GraphFerryError, match="no kernels for FlexCumprod"):
+        gf.verify(tmp_path / "model.tflite")
     with pytest.raises(gf.NoOpNameFoundException, match="FlexReadFile"):
         gf.load(write(tmp_path, op("FlexReadFile", X, fields=options)))
 
@@ -209,6 +218,93 @@ def test_an_option_from_a_newer_schema_is_refused(tmp_path, monkeypatch):
 def test_recursion_is_refused(tmp_path):
     with pytest.raises(gf.GraphFerryError, match="recursion"):
         gf.load(write(tmp_path, op("CALL", X, subgraph=0)))
+
+
+def test_calls_that_inline_to_too_much_are_refused(tmp_path):
+    def doubling(index):
+        first = op("CALL", X, subgraph=index + 1)
+        return Graph([first, op("CALL", *first.outputs, subgraph=index + 1)])
+
+    with pytest.raises(LimitExceeded, match="nodes limit"):
+        gf.load(write(tmp_path, [*map(doubling, range(40)), Graph([op("NEG", X)])]))
+
+
+def test_an_endless_loop_is_refused_before_litert_meets_it(tmp_path):
+    test = Graph([op("EQUAL", x := fed(np.int32(1)), x, to=out("bool"))])
+    loop = op("WHILE", np.int32(1), cond_subgraph_index=1, body_subgraph_index=2)
+    path = write(tmp_path, [Graph([loop]), test, Graph([op("NEG", np.int32(1))])])
+    for feeds in (None, Graph([loop]).feeds):
+        with pytest.raises(gf.GraphFerryError, match="loop"):
+            gf.verify(path, feeds)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda: const(floats(1), **sparse([1, 200], [0, 1], [], 1, ([0, 1], [0]))),
+        lambda: const(np.zeros(800, as_dtype("int4"))),
+        lambda: state([200]),
+    ],
+    ids=["sparse", "packed", "state"],
+)
+def test_expanded_constants_are_limited_together(stored, tmp_path):
+    def load(count):
+        casts = [op("CAST", stored(), to=out()) for _ in range(count)]
+        path = write(tmp_path, [Graph(casts, [cast.outputs[0] for cast in casts])])
+        return gf.load(path, limits=gf.Limits(constant_bytes=4000))
+
+    load(5)
+    with pytest.raises(LimitExceeded, match="sum of expanded constants"):
+        load(6)
+
+
+def test_a_sparse_layout_is_checked_before_it_is_expanded(tmp_path):
+    w = const(np.ones(1, "int8"), **sparse([40_000, 40_000], [0, 1], [], 40_000, 40_000))
+    with pytest.raises(gf.GraphFerryError, match="more elements than its buffer"):
+        gf.load(write(tmp_path, op("DENSIFY", w)))
+
+
+def test_vectors_that_overlap_are_refused(tmp_path, monkeypatch):
+    once, encode_vector = {}, flatbuffer._encode_vector
+
+    def shared(builder, field, items):
+        if id(items) not in once:
+            once[id(items)] = items, encode_vector(builder, field, items)
+        return once[id(items)][1]
+
+    monkeypatch.setattr(flatbuffer, "_encode_vector", shared)
+    record = model_record(Graph([op("ADD_N", *[fed(X)] * 5000)]))
+    record["subgraphs"][0]["operators"] *= 100
+    with pytest.raises(gf.GraphFerryError, match="overlap"):
+        gf.load(write(tmp_path, record))
+
+
+def test_custom_options_that_overlap_stay_bytes(tmp_path):
+    builder = flexbuffers.Builder(share_strings=True)
+    builder.MapFromElements({"words": ["word" * 1000] * 1000})
+    path = write(tmp_path, op("Acme", X, fields={"custom_options": builder.Finish()}))
+    model = gf.load(path, overrides={"Acme": lambda x, *, custom_options: -x})
+    np.testing.assert_array_equal(model(X), -X)
+
+
+def test_weights_in_another_file_are_not_read(tmp_path):
+    record = model_record(Graph([op("ADD", X, const(X, buffer=0, external_buffer=1))]))
+    (tmp_path / "weights.bin").write_bytes(X.tobytes())
+    record["external_buffer_groups"] = [{"name": "weights.bin"}]
+    record["external_buffers"] = [{"id": 1, "length": X.nbytes}]
+    with pytest.raises(gf.GraphFerryError, match="weights in another file"):
+        gf.load(write(tmp_path, record))
+
+
+def test_converting_imports_only_what_it_needs(tmp_path):
+    script = """if True:
+        import sys, graphferry.cli
+        assert "flatbuffers" not in sys.modules
+        graphferry.load(sys.argv[1]).save(sys.argv[2])
+        print(sorted({"ai_edge_litert", "tensorflow", "onnxruntime", "scipy", "h5py"} & {*sys.modules}))
+    """
+    command = [sys.executable, "-c", script, write(tmp_path, [network()]), tmp_path / "model.onnx"]
+    assert subprocess.check_output(command, text=True) == "[]\n"
 
 
 def test_a_truncated_file_is_refused(tmp_path):
