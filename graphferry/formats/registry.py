@@ -49,6 +49,8 @@ class Reference:
     """Whether it takes strings only as text."""
     has_integer_kernels: bool = False
     """Whether it computes quantised layers in fixed point, so that a result can be a level off."""
+    defines_nan: bool = True
+    """Whether an op that gives no NaN, such as an argmax, has one result for inputs with NaN."""
     module: str | None = None
     """The module that it imports as, if that is not the extra's name."""
 
@@ -236,6 +238,7 @@ register(
                 "graphferry.importer.tflite.worker:start",
                 "litert",
                 has_integer_kernels=True,
+                defines_nan=False,
                 module="ai_edge_litert",
             )
         ],

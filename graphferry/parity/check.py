@@ -20,6 +20,7 @@ from graphferry.graph.dtypes import is_inexact
 from graphferry.limits import LimitExceeded
 from graphferry.parity.cases.folders import write_case
 from graphferry.parity.comparison.alignment import follow_conversion
+from graphferry.parity.comparison.integer_kernels import is_quantized
 from graphferry.parity.comparison.matching import Side
 from graphferry.parity.comparison.node_by_node import DRIFTS, compare_nodes
 from graphferry.parity.evidence import Evidence, chaotic_outputs, summarized
@@ -60,6 +61,8 @@ class _Run:
     def is_void(self) -> bool:
         """Runtimes differ in what they make of NaN, which is no fault if far-out inputs caused it."""
         results = chain(self.expected.outputs, self.expected.tensors.values())
+        if not all(reference.defines_nan for reference in self.trial.model.references):
+            results = chain(results, self.trial.feeds.values())
         return self.differs and self.trial.is_extreme and any(map(_has_nan, results))
 
     @property
@@ -291,7 +294,8 @@ class _OtherNodes:
         them, once each of its nodes has been held to the reference's.
         """
         check, trace = self.check, self.check._trace
-        if trace.has_integer_kernels and all(row.ok for row in check._own_nodes(run).tensors):
+        is_coarse = trace.has_integer_kernels and is_quantized(trace.program.graph)
+        if is_coarse and all(row.ok for row in check._own_nodes(run).tensors):
             (exact,) = run_on_core.each(check.model, [run.trial.feeds], trace)
             if isinstance(exact, Results):
                 return replace(trace, has_integer_kernels=False), exact

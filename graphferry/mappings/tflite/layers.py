@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Op, Value
@@ -76,7 +78,7 @@ def l2_normalization(x: Value, *, fused_activation_function: str) -> Value:
 @tflite_op(
     "FULLY_CONNECTED",
     ignores=INTEGER_DETAILS,
-    limits="Shuffled weights and a `quant_spec` are refused.",
+    limits="A `quant_spec` is refused.",
 )
 def fully_connected(
     x: Value,
@@ -87,15 +89,29 @@ def fully_connected(
     weights_format: str,
     keep_num_dims: bool,
     quant_spec: tuple[int, ...],
-) -> Value:
-    choice(weights_format, {"DEFAULT": None}, "weights_format")
+) -> list[Value | None]:
+    """With shuffled weights, it has a second output for the kernel's scratch space."""
+    if choice(weights_format, {"DEFAULT": False, "SHUFFLED4x16INT8": True}, "weights_format"):
+        w = _unshuffled(w)
     if quant_spec:
         raise GraphFerryError("a quant_spec is not supported")
     w = ops.cast(ops.ensure_rank(w, 2), x.dtype)
     if not keep_num_dims and (x.rank != 2 or x.dims[1] is None or x.dims[1] != w.dims[1]):
         x = ops.reshape(x, [-1, ops.size_of(w, 1)])
     bias = None if bias is None else ops.flatten(bias)
-    return finished(x @ ops.transpose(w, (1, 0)), bias, fused_activation_function)
+    y = finished(x @ ops.transpose(w, (1, 0)), bias, fused_activation_function)
+    return [y] if weights_format == "DEFAULT" else [y, None]
+
+
+def _unshuffled(w: Value) -> Value:
+    """Such weights are signed, though declared as uint8, and are stored in blocks of 4 by 16."""
+    maker = w.made_by(ops.dequantize)
+    if maker is None or maker.inputs[0].dtype != np.uint8:
+        raise GraphFerryError("this weights_format needs quantised weights of uint8")
+    signed = ops.bitcast(ops.ensure_rank(maker.inputs[0], 2), np.dtype("int8"))
+    blocks = ops.reshape(signed, [ops.size_of(w, 0) // 4, -1, 4, 16])
+    levels = ops.reshape(ops.transpose(blocks, (0, 2, 1, 3)), ops.shape_of(w))
+    return ops.dequantize(levels, maker.inputs[1], ops.zero(levels.dtype))
 
 
 @tflite_op("BATCH_MATMUL", ignores=["asymmetric_quantize_inputs"])

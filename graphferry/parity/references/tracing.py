@@ -11,7 +11,6 @@ from graphferry.graph import Program, TensorType, Value
 from graphferry.importer.listing import Listing, SourceTensor
 from graphferry.importer.request import Request
 from graphferry.importer.source import SourceModel
-from graphferry.parity.comparison.integer_kernels import is_quantized
 
 
 def first_arguments(program: Program, feeds: Mapping[str, Any]) -> list[Any]:
@@ -27,7 +26,7 @@ class Trace:
     calls: Sequence[str] = ()
     """The calls that a framework must have inlined to reach them."""
     has_integer_kernels: bool = False
-    """Whether it is quantised, and its framework then computes in fixed point."""
+    """Whether its framework has."""
 
     def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
         return first_arguments(self.program, feeds)
@@ -52,8 +51,7 @@ class Trace:
                 tensors[name] = tensor._replace(reads=reads)
             else:
                 behind[name] = reads
-        has_integer_kernels = reference.has_integer_kernels and is_quantized(graph)
-        return cls(program, tensors, listing.calls, has_integer_kernels)
+        return cls(program, tensors, listing.calls, reference.has_integer_kernels)
 
     @classmethod
     def of_program(cls, program: Program) -> Trace:

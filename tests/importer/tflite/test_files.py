@@ -129,6 +129,12 @@ def test_cuts_overrides_and_gradients(tmp_path, in_process):
     np.testing.assert_allclose(gradient, np.tile(X.sum(0), (4, 1)), 1e-5)
 
 
+def test_generated_nan_is_not_held_against_an_argmax(tmp_path, in_process):
+    """LiteRT's vector loop and its plain one treat NaN differently."""
+    case = op("ARG_MAX", floats(3, 4, 5), const(-1), to=out("int64"), output_type="INT64")
+    assert gf.verify(write(tmp_path, case)).ok
+
+
 def test_a_custom_operator_is_refused_by_name_and_takes_an_override(tmp_path, in_process):
     options = {"custom_options": flexbuffers.Dumps({"gain": 2.0, "axes": [0, 1]})}
     path = write(tmp_path, [network("AcmeWarp", fields=options)])

@@ -108,6 +108,14 @@ def integer_cases(dtype):
         )
 
 
+def shuffled_case():
+    x, w = fed(levels(4, 32, dtype="uint8"), 0.01, 128), levels(8, 32).view("uint8")
+    inputs = x, const(w, 0.005, 128), const(ints(8, low=-999, high=999), 0.01 * 0.005)
+    results = [out("int16", 2**-11), out("uint8", shape=[4, 32])]
+    layer = op("FULLY_CONNECTED", *inputs, to=results, weights_format="SHUFFLED4x16INT8")
+    return [Graph([layer], results[:1])], 1
+
+
 def recurrent_cases():
     def matrix(*shape):
         return const(levels(*shape), 0.005)
@@ -173,6 +181,7 @@ CASES = [
     *(case for dtype in ("int8", "uint8", "int16") for case in integer_cases(dtype)),
     *recurrent_cases(),
     *((case, 0.03) for case in dynamic_range_cases()),
+    shuffled_case(),
 ]
 
 
