@@ -6,10 +6,8 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
-import onnx
 
 from benchmarks import workloads
 from benchmarks.models import NAMES, keras_file, sample_images, tflite_model
@@ -73,12 +71,7 @@ def file_conversion(source: Path, folder: Path, rounds: int) -> None:
         lambda: run([*tf2onnx, f"--{source.suffix[1:]}", source, "--output", theirs]),
         rounds,
     )
-
-    def answer(path: Path) -> Any:
-        (name,) = (info.name for info in onnx.load(path).graph.input)
-        return run_engine("onnxruntime", path, {name: sample_images(1)})[1]
-
-    checked_error(answer(ours), answer(theirs))
+    checked_error(*(run_engine("onnxruntime", p, [sample_images(1)])[1] for p in (ours, theirs)))
 
 
 def scaling(folder: Path) -> None:
