@@ -54,7 +54,7 @@ def decode_module(serialized: bytes) -> Module:
             + printable(answer["error"][:300])
         )
     pairs = zip(answer["tensors"], buffers, strict=True)
-    tensors = [_tensor(*type, content, is_text=is_text) for (type, is_text), content in pairs]
+    tensors = [_tensor(type, content, is_text=is_text) for (type, is_text), content in pairs]
     return Module(
         {name: _block(block, tensors) for name, block in answer["functions"].items()},
         [type and _type(*type) for type in answer["types"]],
@@ -140,8 +140,8 @@ def _attr(attr: Any, tensors: Sequence[Array]) -> Any:
     return {name: _attr(item, tensors) for name, item in attr.items()}
 
 
-def _tensor(element: str, shape: Sequence[int], content: bytes, *, is_text: bool) -> Array:
-    dtype = element_dtype(element)
+def _tensor(type: Sequence[Any], content: bytes, *, is_text: bool) -> Array:
+    dtype, shape = element_dtype(type[0]), type[1]
     if is_text:
         flat = _parsed(content.decode(), dtype, math.prod(shape))
     else:

@@ -68,6 +68,13 @@ def test_a_transformer_has_a_plain_gather_and_whole_norms(tmp_path):
     assert not {"Shape", "Expand", "GatherND", "Einsum"} & set(op_types)
 
 
+def test_the_exact_gelu_is_found_in_its_polynomials(tmp_path):
+    case = Case(lambda x: jax.nn.gelu(x, approximate=False), (floats(2, 50, low=-6, high=6),))
+    op_types = exported(case, tmp_path)
+    assert op_types.count("Erf") == 1
+    assert not {"Where", "Exp"} & set(op_types)
+
+
 def test_argmax_sort_and_running_sums_are_single_ops():
     case = Case(lambda x: (x.argmax(1), x.argsort(1), x.cumsum(1)), (ints(2, 50),), "b,50")
     op_names = [node.op.name for node in load(case.graph).program.graph.walk()]
