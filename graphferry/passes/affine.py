@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from graphferry import ops
-from graphferry.graph import Graph, Node, Value, current_builder
+from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, Array
 from graphferry.graph.text import logged
 from graphferry.passes.patterns import (
@@ -21,17 +24,17 @@ from graphferry.passes.patterns import (
 )
 from graphferry.passes.rounding import ARITHMETIC
 
-_FOLDING = Rules()
 PADDED_CONV = Rules()
 """For an exporter: zeros that are added to an image become the padding of its convolution."""
 _ZERO_PADDED = Call(ops.pad, "x", constant("widths"), 0, mode="constant")
 
 
 @logged
-def fold_affine(graph: Graph) -> Graph:
+def fold_affine(graph: Graph, keeps_weights: Callable[[Node], bool] | None = None) -> Graph:
     """A lowered `graph`, with the constant arithmetic after a `conv` or `matmul` reduced to one add.
 
-    Arithmetic whose rounding matters stays as it is.
+    Arithmetic whose rounding matters stays as it is. A layer that `keeps_weights` is followed by a
+    multiplication too, for a back end that would only copy the scaled weights once more.
     """
     after_layers: set[Value] = set()
     foldable: set[Node] = set()
@@ -41,7 +44,11 @@ def fold_affine(graph: Graph) -> Graph:
         elif _has_constant_operand(node) and not after_layers.isdisjoint(node.inputs):
             after_layers.update(node.outputs)
             foldable.update([] if _is_plain_bias(node) else [node])
-    return _FOLDING.apply(graph, foldable.__contains__, folds_weights=True) if foldable else graph
+    if not foldable:
+        return graph
+    rules, operands = Rules(), (Sole("x"), constant("operand"))
+    rules.on(Either(*(Call(op, *operands) for op in ARITHMETIC)))(partial(_fold, keeps_weights))
+    return rules.apply(graph, foldable.__contains__, folds_weights=True)
 
 
 def _has_constant_operand(node: Node) -> bool:
@@ -78,32 +85,42 @@ def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
     return ops.conv(x, weights, **{**attrs, "padding": padding})
 
 
-@_FOLDING.on(Either(*(Call(op, Sole("x"), constant("operand")) for op in ARITHMETIC)))
-def _fold(found: Match, rewriter: Rewriter) -> Value | None:
-    node, operand, product = found["root"].node, found["operand"].known, rewriter.new(found["x"])
-    if product.dtype not in (FLOAT32, FLOAT64):
+def _fold(
+    keeps_weights: Callable[[Node], bool] | None, found: Match, rewriter: Rewriter
+) -> Value | None:
+    node, operand, y = found["root"].node, found["operand"].known, rewriter.new(found["x"])
+    if y.dtype not in (FLOAT32, FLOAT64):
         return None
-    bias = np.zeros((), product.dtype)
-    if (shifted := product.made_by(ops.add)) and shifted.inputs[1].is_constant:
-        product, bias = shifted.inputs[0], shifted.inputs[1].known
-    layer = product.node
-    if layer is None or not is_linear_layer(layer):
+    unshifted, bias = _split(y, ops.add, 0)
+    product, factor = _split(unshifted, ops.multiply, 1)
+    if (layer := product.node) is None or not is_linear_layer(layer):
         return None
-    if not all(is_per_channel(array, product) for array in (operand, bias)):
+    is_kept = keeps_weights is not None and keeps_weights(layer)
+    if product is not unshifted and not is_kept:
+        return None
+    if not all(is_per_channel(array, product) for array in (operand, bias, factor)):
         return None
     # A layer from before a loop would be computed again in each step.
     if not rewriter.rounding.may_change(node) or not current_builder().holds(product):
         return None
     if node.op in (ops.add, ops.subtract):
         bias = bias + operand if node.op is ops.add else bias - operand
-        return product + bias.reshape(bias.shape[-1:])
+        return unshifted + bias.reshape(bias.shape[-1:])
     scale = (operand if node.op is ops.multiply else 1 / operand).reshape(-1)
-    weights, bias = layer.inputs[1].known * scale, bias.reshape(-1) * scale
-    is_safe = is_moderate(scale) and is_moderate(weights) and np.isfinite(bias).all()
+    scaled = (factor.reshape(-1) if is_kept else layer.inputs[1].known) * scale
+    bias = bias.reshape(-1) * scale
+    is_safe = is_moderate(scale) and is_moderate(scaled) and np.isfinite(bias).all()
     if _is_shared(found["x"], rewriter) or not is_safe:
         return None
-    product = layer.op(layer.inputs[0], weights, **layer.attrs)
-    return product + bias if shifted else product
+    product = product * scaled if is_kept else layer.op(layer.inputs[0], scaled, **layer.attrs)
+    return product if unshifted is y else product + bias
+
+
+def _split(y: Value, op: Op, identity: int) -> tuple[Value, Array]:
+    """`x` and the constant `c` such that `y` is `op(x, c)`."""
+    if (node := y.made_by(op)) and node.inputs[1].is_constant:
+        return node.inputs[0], node.inputs[1].known
+    return y, np.array(identity, y.dtype)
 
 
 def _is_shared(old: Value, rewriter: Rewriter) -> bool:

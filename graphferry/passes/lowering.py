@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from graphferry.graph import Graph, Node, Op, TensorType, Value, constant, rewrite
 from graphferry.graph.dtypes import zeros
@@ -37,11 +37,17 @@ def lower(
     )
 
 
-def simplify(graph: Graph, keep: Collection[Op] = (), *, decompresses: bool = True) -> Graph:
+def simplify(
+    graph: Graph,
+    keep: Collection[Op] = (),
+    *,
+    decompresses: bool = True,
+    keeps_weights: Callable[[Node], bool] | None = None,
+) -> Graph:
     """Lowered, with no dead or repeated work, few transposes, and batch norms folded."""
     graph = sink_transposes(raise_ops(prune_control_flow(graph), keep))
     graph = drop_identities(lower(graph, keep, decompresses=decompresses))
-    return fold_affine(raise_loops(eliminate_common_subexpressions(graph), keep))
+    return fold_affine(raise_loops(eliminate_common_subexpressions(graph), keep), keeps_weights)
 
 
 def simplify_for_export(graph: Graph, keep: Collection[Op]) -> Graph:

@@ -114,7 +114,7 @@ def is_trained_layer(node: Node) -> bool:
     if node.op not in PRODUCTS:
         return False
     stored = map(_stored_factors, node.inputs[:2])
-    return any(w.is_constant and not _sums_exactly(w.known) for w in stored)
+    return any(w.is_constant and not sums_exactly(w.known) for w in stored)
 
 
 def _stored_factors(w: Value) -> Value:
@@ -143,7 +143,7 @@ def rounds_by_offset(node: Node) -> bool:
     )
 
 
-def _sums_exactly(weights: Array) -> bool:
+def sums_exactly(weights: Array) -> bool:
     """Whether small whole inputs give the same sums in any order, as with a box or Sobel filter."""
     if weights.size == 0 or (weights.ndim > 1 and weights.size == weights.shape[-1]):
         return True

@@ -12,7 +12,7 @@ from graphferry.graph import Graph, Type
 from graphferry.graph.text import PASS_LOG
 from graphferry.passes.common_subexpressions import eliminate_common_subexpressions
 from graphferry.passes.lowering import simplify
-from graphferry.runtime.fusion import fuse
+from graphferry.runtime.fusion import fuse, is_packed
 from graphferry.runtime.hoisting import hoist
 from graphferry.runtime.memory import Derived
 from graphferry.runtime.numpy_backend.threads import ThreadChoice, thread_count
@@ -41,7 +41,7 @@ class Compiler:
 
     def simplified(self, graph: Graph) -> Graph:
         """What does not depend on shapes: composites expand, and weights and batch norms fold."""
-        graph = simplify(graph, keep=[ops.scan_op])
+        graph = simplify(graph, keep=[ops.scan_op], keeps_weights=is_packed if self._jit else None)
         graph = widen_float_chains(graph, decompresses=True)
         graph = self._native.use_byte_products(graph) if self._native else graph
         return EXACT_PRODUCTS.apply(graph, folds_weights=True)

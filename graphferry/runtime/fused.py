@@ -6,8 +6,11 @@ They are composites, so that the interpreter can check a fusion.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphferry import ops
 from graphferry.graph import OPS, Value, composite
@@ -21,15 +24,17 @@ def layer(
     /,
     *residual: Value,
     geometry: tuple[tuple[str, Any], ...] | None,
+    scale: Sequence[float] = (),
     low: float = -math.inf,
     high: float = math.inf,
 ) -> Value:
-    """`clip(product + bias + residual, low, high)`, computed in the dtype of `bias`.
+    """`clip(product * scale + bias + residual, low, high)`, computed in the dtype of `bias`.
 
     The product is a convolution with the attributes in `geometry`, or without those a matmul.
     """
     x, weights = ops.cast(x, bias.dtype), ops.cast(weights, bias.dtype)
-    y = sum((bias, *residual), ops.conv(x, weights, **dict(geometry)) if geometry else x @ weights)
+    y = ops.conv(x, weights, **dict(geometry)) if geometry else x @ weights
+    y = sum((bias, *residual), y * np.array(scale, bias.dtype) if scale else y)
     y = y if low == -math.inf else ops.maximum(y, low)
     return y if high == math.inf else ops.minimum(y, high)
 

@@ -10,7 +10,7 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.graph.text import logged
-from graphferry.passes.affine import is_per_channel, unpadded
+from graphferry.passes.affine import is_linear_layer, is_per_channel, unpadded
 from graphferry.passes.patterns import (
     Call,
     Either,
@@ -26,12 +26,16 @@ from graphferry.passes.raising.arithmetic import arithmetic_rules
 from graphferry.runtime import fused
 from graphferry.runtime.schedule.steps import may_fit_buffer
 
-_FUSIONS, _NUMPY_FUSIONS = Rules(), Rules()
+_FUSIONS, _NUMPY_FUSIONS, _NATIVE_FUSIONS = Rules(), Rules(), Rules()
 
 
 @logged
 def fuse(graph: Graph, jit: bool = False) -> Graph:
-    rules = arithmetic_rules(graph, _has_steps) + _FUSIONS + (Rules() if jit else _NUMPY_FUSIONS)
+    rules = (
+        arithmetic_rules(graph, _has_steps)
+        + _FUSIONS
+        + (_NATIVE_FUSIONS if jit else _NUMPY_FUSIONS)
+    )
     return rules.apply(graph, at=_is_fusable, folds_weights=True)
 
 
@@ -58,7 +62,7 @@ def _has_steps(op: Op, found: Match) -> bool:
 
 def add_layer(y: Value, *inputs: Value, **attrs: Any) -> Value:
     """A layer in place of `y`. A call would trace its decomposition, for a type that is known."""
-    attrs = {"geometry": None, "low": -math.inf, "high": math.inf, **attrs}
+    attrs = {"geometry": None, "scale": (), "low": -math.inf, "high": math.inf, **attrs}
     return current_builder().add(fused.layer, inputs, attrs, [y.type]).outputs[0]
 
 
@@ -110,6 +114,25 @@ def _epilogue(found: Match, rewriter: Rewriter) -> Value | None:
         return None
     with current_builder().at(before.source):
         return add_layer(y, *inputs, **attrs)
+
+
+def is_packed(product: Node) -> bool:
+    """Whether native code makes a copy of its own of the weights, and scales the sums for free."""
+    x, weights = product.inputs[:2]
+    return x.dtype == FLOAT32 and has_rank(x) and x.dims[-1] == weights.dims[-2]
+
+
+@_NATIVE_FUSIONS.on(Sole("x") * constant("scale"))
+def _scale(found: Match, rewriter: Rewriter) -> Value | None:
+    y, x, scale = found["root"], rewriter.new(found["x"]), found["scale"].known
+    before, is_bare = x.made_by(fused.layer), found["x"].node and is_linear_layer(found["x"].node)
+    if before is None or not (is_bare and is_packed(before) and current_builder().holds(x)):
+        return None
+    if not is_per_channel(scale, x) or not rewriter.rounding.may_change(y.node):
+        return None
+    with current_builder().at(before.source):
+        attrs = {**before.attrs, "scale": tuple(scale.ravel().tolist())}
+        return add_layer(y, *before.inputs, **attrs)
 
 
 _GATE = Call(ops.sigmoid, Named("part", Call(ops.strided_slice, "whole", "start", "stop", "step")))

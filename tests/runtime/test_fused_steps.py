@@ -195,3 +195,17 @@ def test_small_shares_give_a_schedule_for_several_workers(sharing):
     model = gf.trace(lambda x: ops.relu(x @ weights), x=type_of(x))
     compiled, sizes = model.executor.compiled_for([x])
     assert (compiled.threads(sizes).workers > 1) == (sharing != "BLAS")
+
+
+@pytest.mark.parametrize("width", [32, 48, 64])
+@pytest.mark.parametrize("patches", [35, 37, 73])
+def test_wide_convolutions_of_every_remainder(width, patches):
+    check(lambda x: ops.conv(x, weights(3, 3, 32, width)), floats(1, 3, 2 * patches + 2, 32))
+
+
+@pytest.mark.parametrize("terms", [9, 2**14 + 1])
+def test_a_batch_norm_after_a_dense_layer(sharing, terms):
+    def function(x):
+        return ops.relu((x @ weights(terms, 20) - floats(20)) * floats(20) / 3 + floats(20))
+
+    assert check(function, floats(3, terms)) == ["layer"]

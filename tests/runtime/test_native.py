@@ -10,7 +10,7 @@ import graphferry as gf
 from graphferry import ops
 from graphferry.graph.interpreter import Runner
 from graphferry.graph.types import type_of
-from graphferry.runtime.native import library, pool, tables, target
+from graphferry.runtime.native import library, pool, tables, target, winograd
 from graphferry.runtime.native.scalar_forms import COSTLY, DTYPES, SCALAR_FORMS, has_scalar_form
 from graphferry.runtime.native.target import Target
 from graphferry.runtime.schedule.steps import walk
@@ -117,9 +117,16 @@ def pooled(x):
     return ops.reduce_max(y, axes=[3]) + ops.reduce_sum(y, axes=[1, 2])[:, :1, None]
 
 
+def normalized_convolution(x, padding="same_upper"):
+    w = ops.transpose(ops.constant(weights(70, 37, 3, 3) * 9), (2, 3, 1, 0))
+    y = (ops.conv(x, w, padding=padding) - floats(70)) * floats(70) / 3 + floats(70)
+    return ops.relu(y + floats(*y.dims))
+
+
 NETWORKS = [
     (inverted_residuals, floats(2, 9, 7, 16)),
     (encoder, floats(2, 29, 32), floats(2, 1, 1, 29)),
+    (normalized_convolution, floats(2, 9, 14, 37)),
     (recurrent, floats(5, 2, 4)),
     (pooled, floats(2, 9, 11, 21)),
     (ops.attention, floats(3, 1, 21), floats(3, 19, 21), floats(3, 19, 37), floats(19)),
@@ -163,6 +170,29 @@ def test_kernels_compile_for_other_processors(other, monkeypatch):
     machine = (183 if other.is_arm else 62).to_bytes(2, "little")
     for write in writers.values():
         assert library.compile_object(write, "f", other)[18:20] == machine  # ELF's e_machine
+
+
+@pytest.mark.parametrize("odd", [0, np.nan, np.inf, -np.inf, 1e38])
+@pytest.mark.parametrize(
+    ("shape", "padding"),
+    [((1, 1, 1), "same_upper"), ((3, 8, 11), "valid"), ((1, 13, 12), ((0, 3), (2, 1)))],
+)
+def test_winograd_gives_the_direct_result_whatever_lies_in_a_patch(sharing, shape, padding, odd):
+    x = floats(*shape, 37)
+    x[0, shape[1] // 2, shape[2] // 2, 35] = odd
+    model = jitted(lambda x: normalized_convolution(x, padding), x)
+    (step,) = compiled(model, x).schedule.steps
+    assert step.command.kernel is winograd.winograd_kernel
+    np.testing.assert_allclose(model(x), *Runner(model.program.graph)(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "w", [np.ones((3, 3, 32, 32), "float32"), weights(3, 3, 32, 32) * np.eye(32, dtype="float32")]
+)
+def test_exact_and_sparse_filters_take_the_direct_sum(w):
+    model = jitted(lambda x: ops.conv(x, w), x := floats(1, 6, 6, 32))
+    (step,) = compiled(model, x).schedule.steps
+    assert step.command.kernel is not winograd.winograd_kernel
 
 
 @pytest.mark.parametrize("index", [5, -6, 2**31, -(2**63)])

@@ -15,9 +15,10 @@ import numpy as np
 from graphferry.graph.dtypes import FLOAT32, INT32, INT64
 from graphferry.ops.windows import Sweep
 from graphferry.runtime import fused
-from graphferry.runtime.native import tiles
+from graphferry.runtime.native import tiles, winograd
 from graphferry.runtime.native.code import Number, Pointer, ceil_div, offsets
 from graphferry.runtime.native.commands import Command, KernelCode, Lowering, lowers
+from graphferry.runtime.native.epilogue import Epilogue
 from graphferry.runtime.native.tiles import BYTES_PER_TERM, Tile
 from graphferry.runtime.native.windows import depthwise
 from graphferry.runtime.schedule.steps import Step, View, product
@@ -33,24 +34,22 @@ def layer_kernel(
     code: KernelCode,
     x: Pointer,
     panels: Pointer,
-    bias: Pointer,
-    residual: Sequence[Pointer],
-    y: Pointer,
+    epilogue: tuple[Any, ...],
     shape: Sequence[Number],
     windows: tuple[Any, ...],
-    bounds: Sequence[Number],
     *,
     tile: Tile,
 ) -> None:
     """`windows` is empty for a dense layer. Otherwise it has the sizes and the strides of the
     windows' places, and the runs of one window and their length, as `tiles.sums` takes them."""
     count, terms, width = shape
-    x, panels = x.to(y.dtype), panels.to(y.dtype)
+    output = Epilogue(*epilogue)
+    x, panels = x.to(output.y.dtype), panels.to(output.y.dtype)
     places, strides, runs, length = windows or ((), (), (), terms)
     starts = code.array(INT64, _BLOCK_ROWS)
     # The work is cut into tiles, in the order of their block, their panel and their rows.
     tile_count, panel_count = ceil_div(count, tile.rows), ceil_div(width, tile.width)
-    per_block = ceil_div(tile_count, ceil_div(tile_count, _BLOCK_ROWS // tile.rows))
+    per_block = tiles.block_height(tile, tile_count, _BLOCK_ROWS)
     start, stop = code.share(tile_count * panel_count)
     unit, listed = code.variable(start), code.variable(-1)
     with code.repeat(lambda: unit.get() < stop):
@@ -73,15 +72,9 @@ def layer_kernel(
             totals = tiles.sums(code, tile, inputs, panel, length, runs, (ahead, pace))
             for masks in tiles.column_masks(code, tile, width - column):
                 for position, mask in enumerate(masks):
-                    left = column + position * tile.lanes
-                    # The bias comes last, or it would round each term of an otherwise exact sum.
-                    offset = (bias + left).load(tile.lanes, mask)
+                    store = output.columns(column + position * tile.lanes, mask)
                     for row, vectors in zip(rows, totals, strict=True):
-                        at = (top + row) * width + left
-                        added = ((other + at).load(tile.lanes, mask) for other in residual)
-                        total = sum(added, vectors[position] + offset)
-                        total = total.larger(bounds[0]).smaller(bounds[1]) if bounds else total
-                        (y + at).store(total, mask)
+                        store((top + row) * width, vectors[position])
 
 
 def _list_windows(
@@ -118,14 +111,18 @@ def layer(
     bounds = float(step.attrs["low"]), float(step.attrs["high"])
     if x.shape[-1] != weights.shape[-2]:
         return depthwise(lowering, x, weights, bias, tuple(residual), y, sweeps, bounds)
+    scale = step.attrs["scale"]
+    scales = () if scale is None else (View.of(np.broadcast_to(scale, width).copy()),)
+    epilogue = y, scales, bias, tuple(residual), bounds * (bounds != (-math.inf, math.inf))
+    if winograd.suits(weights.known, sweeps):
+        return winograd.command(lowering, x, weights, epilogue, sweeps)
     windows = ()
     if not all(s.window == s.stride == 1 and s.stops == s.size for s in sweeps):
         x, windows = _windows(lowering, x, sweeps)
     tile = tiles.choose_tile(lowering.target, terms, width)
     pack = partial(_packed, weights.known, tile.width)
     panels, rows = lowering.derived(weights, tile.width, pack), product(y.shape[:-1])
-    is_bounded = bounds != (-math.inf, math.inf)
-    args = x, panels, bias, tuple(residual), y, (rows, terms, width), windows, bounds * is_bounded
+    args = x, panels, epilogue, (rows, terms, width), windows
     return Command(layer_kernel, args, (rows + 2) * terms * width // 80, {"tile": tile})
 
 

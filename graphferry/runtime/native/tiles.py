@@ -94,6 +94,11 @@ def pack_panel(
                 panel[term * tile.width + column] = x[term * strides[0] + column * strides[1]]
 
 
+def block_height(tile: Tile, tile_count: Number, most_rows: int) -> Number:
+    """The tiles in each of the fewest even blocks that have at most so many rows."""
+    return ceil_div(tile_count, ceil_div(tile_count, most_rows // tile.rows))
+
+
 def row_tiles(code: Code, tile: Tile, start: Any, stop: Number) -> Iterator[list[Number]]:
     """The numbers of the rows in each tile of a range."""
     row = code.variable(start)

@@ -27,6 +27,7 @@ class Epilogue:
         self.is_padded = not out.flags.c_contiguous
         """Whether the output lies inside the padding of the next layer's input."""
         self.bias = np.broadcast_to(bias, out.shape[-1:]).copy()
+        self.scale = step.attrs["scale"]
         self.low, self.high = (out.dtype.type(step.attrs[bound]) for bound in ("low", "high"))
         self._long_biases: dict[int, Array] = {}
 
@@ -53,6 +54,8 @@ class Epilogue:
             if repeats not in self._long_biases:
                 self._long_biases[repeats] = np.tile(bias, repeats)
             bias = self._long_biases[repeats]
+        if self.scale is not None:
+            binder.ufunc(np.multiply, sums, np.broadcast_to(self.scale, width)[columns], sums)
         if bias.any():
             binder.ufunc(np.add, long, bias, long)
         for array in residual:

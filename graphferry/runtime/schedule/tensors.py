@@ -201,7 +201,8 @@ def layer(
         for border in borders:
             scheduler.add("copy", [View.of(np.zeros((), x.dtype))], [border])
     inputs = scheduler.contiguous(x), weights, bias, *map(scheduler.contiguous, residual)
-    scheduler.add(node.op, inputs, [y], {**node.attrs, "sweeps": sweeps})
+    scale = np.array(node.attrs["scale"], y.dtype) if node.attrs["scale"] else None
+    scheduler.add(node.op, inputs, [y], {**node.attrs, "sweeps": sweeps, "scale": scale})
     return y
 
 
