@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 import graphferry as gf
+from graphferry import ops
 from tests.arrays import floats
 from tests.exporter.test_onnx_writer import operators
 from tests.mappings.tensorflow.harness import tf
@@ -192,6 +193,27 @@ def test_onnx_does_not_grow(name, tmp_path):
     x = floats(3, 2, 4, 4).astype("float16" if "16" in type else "float32")
     wanted = in_onnxruntime(source.SerializeToString(), x)
     np.testing.assert_allclose(in_onnxruntime(path, x), wanted, atol=1e-6, strict=True)
+
+
+def test_an_open_rank_that_the_graph_fixes_is_declared(tmp_path):
+    taps, x = floats(2, 2, 3, 4).astype(np.float32), floats(2, 4, 5, 3).astype(np.float32)
+    model = gf.trace(lambda x: ops.conv(ops.tanh(x), taps), x=gf.TensorType("float32"))
+    path, _ = written(model, tmp_path)
+    assert len(onnx.load(path).graph.input[0].type.tensor_type.shape.dim) == 4
+    np.testing.assert_allclose(in_openvino(path, x), model(x), atol=1e-5)
+
+
+@pytest.mark.parametrize(("order", "reshapes"), [((0, 1, 3, 2), 1), ((1, 0, 3, 2), 3)])
+def test_keys_with_an_open_number_of_heads(order, reshapes, tmp_path):
+    def function(x):
+        keys = ops.reshape(x, [ops.size_of(x, 0), -1, 3, 4])
+        sizes = [ops.size_of(keys, axis) for axis in order]
+        return ops.reshape(ops.transpose(ops.reshape(keys, [-1, 3, 4]), (0, 2, 1)), sizes)
+
+    model, x = gf.trace(function, x=gf.TensorType("float32", [None, None])), floats(2, 60)
+    path, counts = written(model, tmp_path)
+    assert counts["Reshape"] == reshapes
+    np.testing.assert_array_equal(in_onnxruntime(path, x), model(x))
 
 
 def test_a_mapped_resize_has_no_loop_and_its_channels_first(tmp_path):
