@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphferry.graph import Graph
+from graphferry.errors import at_node, restated
+from graphferry.graph import Graph, Node
 from graphferry.graph.dtypes import Array, DType
 from graphferry.runtime.memory import Derived, Memory, Place
 from graphferry.runtime.numpy_backend import (  # noqa: F401  (each registers its emitters)
@@ -23,7 +24,7 @@ from graphferry.runtime.numpy_backend.binder import Binder
 from graphferry.runtime.numpy_backend.calls import UFUNC_BUFFER
 from graphferry.runtime.numpy_backend.threads import ThreadChoice, blas_limit
 from graphferry.runtime.schedule.sizes import Sizes
-from graphferry.runtime.schedule.steps import Buffer, Schedule, Step, View
+from graphferry.runtime.schedule.steps import Buffer, Schedule, Step, View, walk
 
 MOST_SHAPES = 16
 
@@ -59,13 +60,17 @@ class Plan:
 
     def __call__(self, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
         """The results, which share no memory with `args` or with the plan."""
-        stores, allocations, run, results = self._bindings.get(sizes) or self._bind(sizes)
-        for store, arg in zip(stores, args, strict=False):
-            store(arg)
-        for allocate in allocations:
-            allocate()
-        run()
-        arrays = [result() for result in results]
+        try:
+            stores, allocations, run, results = self._bindings.get(sizes) or self._bind(sizes)
+            for store, arg in zip(stores, args, strict=False):
+                store(arg)
+            for allocate in allocations:
+                allocate()
+            run()
+            arrays = [result() for result in results]
+        except MemoryError as error:
+            node = _largest_writer(self._compiled.schedule, sizes)
+            raise (at_node(*node.origin, error) if node else restated("a run", error)) from error
         self._arrays.clear()
         return arrays
 
@@ -103,6 +108,13 @@ class Plan:
                 )
         self._bindings[sizes] = binding
         return binding
+
+
+def _largest_writer(schedule: Schedule, sizes: Sizes) -> Node | None:
+    def written(step: Step) -> int:
+        return sum(sizes(y.buffer.size) for y in step.writes if isinstance(y, View))
+
+    return max(walk(schedule.steps), key=written).node if schedule.steps else None
 
 
 def _lend(addresses: Array, arrays: dict[int, Array], slot: int, array: Array) -> None:

@@ -214,6 +214,16 @@ def test_an_op_with_no_native_form_calls_its_kernel():
     assert [step.name for step in compiled(model, x).steps] == ["native", "sin", "native"]
 
 
+def test_conditionals_inside_a_counted_loop_are_native():
+    def function(x):
+        def step(i, y):
+            return ops.cond(ops.reduce_sum(y) > 0, lambda: [y - x * x], lambda: [ops.exp(y)])
+
+        return ops.repeat(9, step, [x])[0]
+
+    assert_native_and_right(function, floats(2, 5))
+
+
 def test_a_native_loop_keeps_to_the_limit_on_steps():
     x = floats(50, 2, 4)
     limits = gf.Limits(loop_iterations=20)

@@ -128,3 +128,16 @@ def test_a_misfit_of_open_sizes_is_refused(jit):
         model(floats(n), floats(n))
     with pytest.raises(gf.GraphFerryError, match="add"):
         model(floats(5), floats(4))
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_result_too_large_for_memory_is_refused_at_its_node(jit):
+    def function(x):
+        square = x[:, None] * x
+        return ops.reduce_max(square[:, :, None, None] + square)
+
+    model = gf.Model(traced(function, tensor(None)), jit)
+    for n in (2, 3):
+        model(floats(n))
+    with pytest.raises(gf.GraphFerryError, match=r"add.*(allocate|memory)"):
+        model(floats(4096))

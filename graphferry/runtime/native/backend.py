@@ -8,6 +8,7 @@ from itertools import groupby
 
 from graphferry import ops
 from graphferry.graph import Graph
+from graphferry.graph.dtypes import BOOL
 from graphferry.runtime.memory import Derived
 from graphferry.runtime.native import layers, maps, products, rows, target  # noqa: F401  (rules)
 from graphferry.runtime.native.commands import LOWERINGS, Lowering
@@ -19,8 +20,8 @@ from graphferry.runtime.schedule.steps import Buffer, Schedule, Step, View, walk
 
 _LEAST_BORROWED_BYTES = 2**14
 """Copying a smaller input or output takes less time than passing its address."""
-_COUNTED_LOOP = "counted loop"
-"""The command of a scan whose whole body is native."""
+_BY_DRIVER = "driver"
+"""The command of a scan or a conditional whose blocks are all native."""
 
 
 class NativeBackend:
@@ -66,6 +67,12 @@ class NativeBackend:
                 pass
             elif step.kernel == "scan":
                 step = self._as_counted_loop(step)
+            elif step.kernel == "if":
+                # The iterations of a table's loops are counted before it runs, so each must be sure.
+                inner = [other for block in step.blocks for other in walk(block)]
+                is_native = all(other.command and other.kernel != "scan" for other in inner)
+                is_flag = step.reads[0].size == 1 and step.reads[0].dtype == BOOL
+                step.command = _BY_DRIVER if is_native and is_flag else None
             elif rule := LOWERINGS.get(step.kernel):
                 lowering = Lowering(step, self._target, self._threads, self._derived)
                 if command := rule(lowering, step, *operands):
@@ -85,7 +92,7 @@ class NativeBackend:
             Step(ops.cast, (first,), (other,), step.node, {"dtype": other.dtype})
             for other in others
         ]
-        return replace(step, blocks=([*self._lowered(casts), *body],), command=_COUNTED_LOOP)
+        return replace(step, blocks=([*self._lowered(casts), *body],), command=_BY_DRIVER)
 
     def joined(self, steps: Sequence[Step], separately: bool = False) -> list[Step]:
         """`steps`, with one for each run of native ones. `separately`, each is a run of its own."""

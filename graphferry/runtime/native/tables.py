@@ -1,7 +1,9 @@
 """A run of native steps as a table of words, which one call executes without the GIL.
 
-An entry is `kernel, length, nanoseconds, threads, *arguments`. A counted loop has a kernel of 0, and
-is `0, length, steps, is_reversed, slot, offset of its counter`, followed by the entries of its body.
+An entry is `kernel, length, nanoseconds, threads, *arguments`. Two kinds are followed by their blocks:
+
+    _LOOP, length, steps, is_reversed, slot and offset of the counter
+    _BRANCH, length, length up to the second branch, 0, slot and offset of the predicate
 """
 
 from __future__ import annotations
@@ -28,7 +30,8 @@ from graphferry.runtime.numpy_backend.binder import Binder, emits
 from graphferry.runtime.schedule.sizes import Extent, Sizes, SizeVector
 from graphferry.runtime.schedule.steps import Step, View
 
-_HEADER, _LOOP_HEADER = 3, 6
+_LOOP, _BRANCH = 0, 1
+_HEADER, _BLOCK_HEADER = 3, 6
 """A table begins with its length, the address of the slots' addresses, and that of the pool."""
 
 
@@ -36,7 +39,7 @@ class Table:
     def __init__(self, steps: Sequence[Step], target: Target, threads: int) -> None:
         self.threads, self._target = threads, target
         self.steps_at: dict[int, Step] = {}
-        self.loops = [(step, _iterations([step])) for step in steps if step.blocks]
+        self.loops = [(step, _iterations([step])) for step in steps if step.kernel == "scan"]
         self._words: list[Extent] = [0] * _HEADER
         self._computed: list[tuple[int, View]] = []
         """The places of the addresses of the tensors that are computed from open sizes."""
@@ -49,8 +52,14 @@ class Table:
         for step in steps:
             start, command = len(self._words), step.command
             self.steps_at[start] = step
-            if step.blocks:
-                self._words += [0, 0, step.attrs["steps"], int(step.attrs["reverse"])]
+            if step.kernel == "if":
+                self._words += [_BRANCH, 0, 0, 0]
+                self._add_argument(step.reads[0])
+                self._add(step.blocks[0])
+                self._words[start + 2] = len(self._words) - start
+                self._add(step.blocks[1])
+            elif step.kernel == "scan":
+                self._words += [_LOOP, 0, step.attrs["steps"], int(step.attrs["reverse"])]
                 self._add_argument(step.writes[0])
                 self._add(step.blocks[0])
             else:
@@ -84,7 +93,8 @@ class Table:
 
 
 def _iterations(steps: Sequence[Step]) -> Any:
-    return sum(s.attrs["steps"] * (1 + _iterations(s.blocks[0])) for s in steps if s.blocks)
+    scans = (step for step in steps if step.kernel == "scan")
+    return sum(scan.attrs["steps"] * (1 + _iterations(scan.blocks[0])) for scan in scans)
 
 
 def write_driver(module: ir.Module, name: str, target: Target) -> None:
@@ -93,21 +103,32 @@ def write_driver(module: ir.Module, name: str, target: Target) -> None:
     code.function.linkage = "internal"
     entries, table = code.function, Pointer(code, code.function.args[0], INT64)
     start, stop = (Number(code, arg, INT64) for arg in entries.args[1:])
+
+    def execute(first: Number, last: Number) -> None:
+        status = code.builder.call(entries, [table.value, first.value, last.value])
+        with code.when(Number(code, status, INT64) != 0):
+            code.builder.ret(status)
+
+    def operand() -> Pointer:
+        return code.pointer(code.pointer(table[1])[entry[4]] + entry[5])
+
     at = code.variable(start)
     with code.repeat(lambda: at.get() < stop):
         entry, end = table + at.get(), at.get() + table[at.get() + 1]
-        for is_loop in code.either(entry[0] == 0):
-            if is_loop:
-                counter = code.pointer(code.pointer(table[1])[entry[4]] + entry[5])
-                for turn in code.range(0, entry[2]):
-                    counter[0] = (entry[3] != 0).select(entry[2] - 1 - turn, turn)
-                    args = table.value, (at.get() + _LOOP_HEADER).value, end.value
-                    failed = Number(code, code.builder.call(entries, args), INT64)
-                    with code.when(failed != 0):
-                        code.builder.ret(failed.value)
-                continue
-            arguments = Number(code, code.builder.ptrtoint((entry + 4).value, WORD), INT64)
-            job = entry[0], arguments, table[1]
+        kind, body = entry[0], at.get() + _BLOCK_HEADER
+        with code.when(kind == _LOOP):
+            for turn in code.range(0, entry[2]):
+                operand()[0] = (entry[3] != 0).select(entry[2] - 1 - turn, turn)
+                execute(body, end)
+        with code.when(kind == _BRANCH):
+            holds, middle = operand().to(bool)[0], at.get() + entry[2]
+            execute(holds.select(body, middle), holds.select(middle, end))
+        with code.when((kind != _LOOP) & (kind != _BRANCH)):
+            job = (
+                kind,
+                Number(code, code.builder.ptrtoint((entry + 4).value, WORD), INT64),
+                table[1],
+            )
             with code.when(run_shared(code, code.pointer(table[2]), job, entry[2], entry[3]) != 0):
                 code.builder.ret(at.get().value)
         at.set(end)

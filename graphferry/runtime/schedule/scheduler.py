@@ -14,7 +14,15 @@ from graphferry.graph import Graph, Node, Op, TensorType, Type, Value
 from graphferry.graph.interpreter import last_uses
 from graphferry.runtime.schedule.shapes import ROW_OPS, folded, is_elementwise, result_shapes
 from graphferry.runtime.schedule.sizes import SizeTable
-from graphferry.runtime.schedule.steps import Buffer, Cell, Operand, Step, View, fits_buffer
+from graphferry.runtime.schedule.steps import (
+    MOST_ELEMENTS,
+    Buffer,
+    Cell,
+    Operand,
+    Step,
+    View,
+    fits_buffer,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 RULES: dict[Op, Callable[..., Any]] = {}
@@ -138,16 +146,29 @@ class Scheduler:
         with np.errstate(all="ignore"):
             if has_views and (entries := folded(node, operands)):
                 return [entries]
+        before, results = len(self.steps), self._add_own_steps(node, operands, has_views)
+        if results is not None and (node.subgraphs or not any(map(_is_huge, results))):
+            return results
+        del self.steps[before:]
+        if not all(isinstance(y.type, TensorType) for y in node.outputs):
+            self.owned.difference_update(node.inputs)
+        self.add("call", operands, results := [new_operand(y.type) for y in node.outputs])
+        return results
+
+    def _add_own_steps(
+        self, node: Node, operands: list[Any], has_views: bool
+    ) -> Sequence[Operand] | None:
         rule = RULES.get(node.op) if has_views or node.op in _TAKES_CELLS else None
         if rule and (found := rule(self, node, *operands)) is not None:
             return [found] if isinstance(found, Operand) else found
         # Fused ops have steps only in the forms that their rules accept.
         is_plain = has_views and (node.op.kernel or not rule)
-        if is_plain and (views := self.results(node, operands)) is not None:
-            in_place = len(views) == 1 and (is_elementwise(node.op) or node.op in ROW_OPS)
-            self.add(node.op, operands, views, node.attrs, may_overwrite=in_place)
-            return views
-        if not all(isinstance(y.type, TensorType) for y in node.outputs):
-            self.owned.difference_update(node.inputs)
-        self.add("call", operands, results := [new_operand(y.type) for y in node.outputs])
-        return results
+        if not is_plain or (views := self.results(node, operands)) is None:
+            return None
+        in_place = len(views) == 1 and (is_elementwise(node.op) or node.op in ROW_OPS)
+        self.add(node.op, operands, views, node.attrs, may_overwrite=in_place)
+        return views
+
+
+def _is_huge(operand: Operand) -> bool:
+    return isinstance(operand, View) and operand.size > MOST_ELEMENTS

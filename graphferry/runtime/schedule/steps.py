@@ -16,11 +16,15 @@ from graphferry.graph.types import static_size
 from graphferry.runtime.schedule.sizes import Extent, Sizes, SizeTable, SizeVector, is_symbolic
 
 Extents = tuple[Extent, ...]
+MOST_ELEMENTS = 2**36
+"""A larger tensor gets no buffer: its kernel reports it, if it is run, and no offset overflows."""
 
 
 def fits_buffer(type: Type) -> bool:
     """Whether the type alone says that a value is a non-empty tensor of numbers, and how large."""
-    return isinstance(type, TensorType) and type.dtype != STRING and bool(static_size(type.shape))
+    if not isinstance(type, TensorType) or type.dtype == STRING:
+        return False
+    return 0 < (static_size(type.shape) or 0) <= MOST_ELEMENTS
 
 
 def may_fit_buffer(type: Type) -> bool:
