@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 import graphferry as gf
 from graphferry.graph.interpreter import Runner
+from tests.exporter import litert
 
 
 def in_plan(model, feeds, folder):
@@ -42,12 +43,19 @@ def in_tensorflow(model, feeds, folder):
         return [session.run(fetches, {f"{k}:0": x for k, x in feed.items()}) for feed in feeds]
 
 
+def in_litert(model, feeds, folder):
+    model.save(path := folder / "model.tflite")
+    run = litert.runner(path)
+    return [[results[name] for name in model.outputs] for results in map(run, feeds)]
+
+
 RUNNERS = {
     "plan": in_plan,
     "jit": in_jit,
     "ferry": in_ferry,
     "onnx": in_onnxruntime,
     "tensorflow": in_tensorflow,
+    "tflite": in_litert,
 }
 
 

@@ -108,16 +108,22 @@ class Subgraph:
         return self._own[x][1] if x in self._own else None
 
     def copy(self, x: Value, name: str, quantization: Quantization | None = None) -> int:
-        """A new tensor with the contents of `x`. TFLite has no identity, so it is a reshape."""
+        """A new tensor with the contents of `x`."""
+        self.copy_into(x, made := self.declare(name, **_described(x.tensor, quantization)))
+        return made
+
+    def copy_into(self, x: Value, tensor: int) -> None:
+        """TFLite has no identity, so this is a reshape."""
         source, sizes = self.as_it_is(x), x.shape
+        if sizes == () and x.dtype != STRING:
+            self.add("SQUEEZE", [source], [tensor])
+            return
         if sizes is not None and None not in sizes:
             shape = self.tensor(constant(sizes, INT32))
         else:
             shape = self.declare("shape", **_described(TensorType(INT32, (x.rank,))))
             self.add("SHAPE", [source], [shape], {"out_type": "INT32"})
-        made = self.declare(name, **_described(x.tensor, quantization))
-        self.add("RESHAPE", [source, shape], [made])
-        return made
+        self.add("RESHAPE", [source, shape], [tensor])
 
     def give(self, y: Value, quantization: Quantization | None = None) -> None:
         """Make `y` the next output. LiteRT hands its memory to the caller, so it must be its own."""

@@ -63,6 +63,11 @@ def _fixed_slice(x: Value, bounds: dict[int, tuple[int, ...]], site: Site) -> Va
     return node("STRIDED_SLICE", x, *vectors, end_mask=end_mask, result=site.result)
 
 
+def take(x: Value, indices: Value) -> Value:
+    """The rows of `x` at positions that are known not to be negative."""
+    return ops.gather(x, indices, wrap=False)
+
+
 def _positions(indices: Value, sizes: Value, wrap: bool) -> Value:
     """`indices` as LiteRT takes them, which is never negative."""
     indices = indices if indices.dtype == INT32 else ops.cast(indices, INT64)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphferry import ops
+from graphferry.exporter.shared_forms import refined_log_softmax
 from graphferry.exporter.targets import Site, only_if
 from graphferry.exporter.tflite.fusion import ARITHMETIC, fused, prelu
 from graphferry.exporter.tflite.target import (
@@ -48,7 +49,9 @@ def with_activation(
 def _is_dense(a: Value, b: Value) -> bool:
     """Whether `a @ b` suits FULLY_CONNECTED, which takes any rank, and weights as they are stored."""
     is_weights = b.is_constant or (b.node and all(x.is_constant for x in b.node.inputs))
-    return b.rank == 2 and all(b.dims) and not is_empty(a) and bool(is_weights or a.rank is None)
+    # XNNPACK's BATCH_MATMUL fails when an open number of rows turns out to be 0.
+    is_open = a.rank is None or (a.rank == 2 and a.dims[0] is None)
+    return b.rank == 2 and all(b.dims) and not is_empty(a) and bool(is_weights or is_open)
 
 
 @to_tflite(ops.matmul)
@@ -110,12 +113,16 @@ def _along_last_axis(op_type: str, x: Value, axis: int, **options: Any) -> Value
 
 
 to_tflite.rows(_along_last_axis, {ops.softmax: "SOFTMAX"}, beta=1.0)
-to_tflite.rows(_along_last_axis, {ops.log_softmax: "LOG_SOFTMAX"})
 to_tflite.rows(
     lambda op_type, x, **attrs: node(op_type, x, result=x, **attrs),
     {ops.gelu: "GELU", ops.hard_swish: "HARD_SWISH", ops.leaky_relu: "LEAKY_RELU"},
 )
 to_tflite.rows(elementwise, {prelu: "PRELU"})
+
+
+@to_tflite(ops.log_softmax)
+def log_softmax(x: Value, axis: int) -> Value:
+    return refined_log_softmax(_along_last_axis("LOG_SOFTMAX", x, axis), axis)
 
 
 @to_tflite(ops.elu)

@@ -31,6 +31,12 @@ def _reduce(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value
 
 
 def _extreme(op_type: str, x: Value, axes: Axes | Value, keepdims: bool) -> Value:
+    if is_float(x.dtype) and 0 in (x.shape or ()):
+        # LiteRT's extreme of nothing is the most distant finite number.
+        shape = ops.shape_of(ops.reduce_sum(x, axes, keepdims))
+        return ops.broadcast_to(
+            ops.constant(-np.inf if op_type == "REDUCE_MAX" else np.inf, x.dtype), shape
+        )
     if is_integer(x.dtype) and x.dtype.kind == "u" and x.dtype.itemsize in (2, 4):
         # The extreme of nothing has to be that of the narrow dtype.
         y = _reduce(op_type, ops.cast(x, INT64), axes, keepdims)

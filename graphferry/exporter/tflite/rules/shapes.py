@@ -48,6 +48,9 @@ def unchanged(x: Value, *, site: Site, **attrs: Any) -> Value:
 def _reshaped(x: Value, sizes: Callable[[], Value], site: Site) -> Value:
     """With a constant shape wherever one serves, since delegates take no other."""
     shape: Any = site.shape
+    if shape == ():
+        # An empty shape has no buffer, so LiteRT would not see that it is constant.
+        return node("SQUEEZE", x, result=site.result)
     if shape is None or shape.count(None) > 1 or (None in shape and 0 in shape):
         return node("RESHAPE", x, int32_vector(sizes()), result=site.result)
     if (earlier := made_by(x, "RESHAPE")) and not any(
@@ -110,7 +113,17 @@ def transpose(x: Value, perm: Sequence[int] | Value, *, site: Site) -> Value:
     long_axes = [axis for axis in perm if x.shape is None or x.shape[axis] != 1]
     if long_axes == sorted(long_axes) and x.shape and x.shape.count(None) < 2 and 0 not in x.shape:
         return _reshaped(x, lambda: x, site)
+    if len(perm) > (most_axes("TRANSPOSE") or len(perm)):
+        return ops.gather(ops.flatten(x), _transposed_positions(x, perm), wrap=False)
     return node("TRANSPOSE", x, int32([axis % len(perm) for axis in perm]), result=site.result)
+
+
+def _transposed_positions(x: Value, perm: Sequence[int]) -> Value:
+    sizes, positions = ops.shape_of(x), ops.constant(0, INT64)
+    for axis in (axis % len(perm) for axis in perm):
+        steps = ops.arange(0, sizes[axis], 1) * ops.reduce_prod(sizes[axis + 1 :])
+        positions = positions[..., None] + steps
+    return positions
 
 
 @to_tflite(ops.broadcast_to)

@@ -1,4 +1,4 @@
-"""Functions whose decompositions work in float64 for their own accuracy, and Fourier transforms."""
+"""Functions that need care to be accurate in float32, and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.exporter.complex_numbers import dft
 from graphferry.exporter.targets import MissingKernel, only_if
-from graphferry.exporter.tflite.target import int32, node, to_tflite
+from graphferry.exporter.tflite.target import int32, node, require_kernel, to_tflite
 from graphferry.graph import Op, TensorType, Value
 from graphferry.graph.dtypes import FLOAT32, dtype_name
 
@@ -31,6 +31,28 @@ def _in_float32(op: Op, *inputs: Value, **attrs: Any) -> Any:
 
 for _op in _WORK_IN_FLOAT64:
     to_tflite(_op)(partial(_in_float32, _op))
+
+
+def _small_log1p(x: Value, terms: int) -> Value:
+    """By the series of atanh, since XNNPACK's logarithm has an absolute error of 1e-7 near 1."""
+    ratio = x / (2 + x)
+    square, total = ratio * ratio, ops.constant(2 / (2 * terms - 1), x.dtype)
+    for n in reversed(range(terms - 1)):
+        total = total * square + 2 / (2 * n + 1)
+    return total * ratio
+
+
+@to_tflite(ops.log1p)
+def log1p(x: Value) -> Value:
+    require_kernel("LOG", x.dtype)
+    return ops.select(abs(x) < 0.1, _small_log1p(x, 3), ops.log(1 + x))
+
+
+@to_tflite(ops.softplus)
+def softplus(x: Value) -> Value:
+    """Without a SELECT, which would split a delegate's part of the graph."""
+    require_kernel("EXP", x.dtype)
+    return ops.maximum(x, 0) + _small_log1p(ops.exp(-abs(x)), 6)
 
 
 @to_tflite(dft)
