@@ -191,6 +191,28 @@ def _binary_search(rows: Value, values: Value, right: bool) -> Value:
     return ops.while_loop(lambda low, span: span > 0, step, [start, length])[0]
 
 
+@composite(
+    "find_sorted",
+    grad=DISCRETE,
+    samples=lambda: [
+        sample(np.sort(ints(6)), ints(2, 3)),
+        sample(ints(0), ints(3)),
+        sample(np.array([b"", b"a", b"a", b"b"], STRING), np.array([b"c", b"a", b""], STRING)),
+    ],
+    same="all",
+    domain={0: Within(being=["sorted"])},
+)
+def find_sorted(keys: Value, queries: Value, /) -> Value:
+    """Where each query last occurs in a vector of ascending keys, or -1. NaN matches NaN."""
+    places = searchsorted(keys, queries, right=True) - 1
+    # The place -1 reads one more element, since there may be no keys.
+    nearest = ops.gather(ops.pad(keys, [[0, 1]], ops.zero(keys.dtype)), places)
+    is_found = ops.equal(nearest, queries)
+    if is_float(keys.dtype):
+        is_found = is_found | (ops.is_nan(nearest) & ops.is_nan(queries))
+    return ops.select(is_found, places, -1)
+
+
 def invert_permutation(permutation: Value) -> Value:
     """The position of each of 0, 1, 2... in `permutation`, or -1 if it is absent."""
     positions = ops.arange(0, ops.size_of(permutation), 1)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
+from graphferry.exporter.targets import made_by
 from graphferry.exporter.tflite.target import Operator, Quantization
 from graphferry.exporter.tflite.versions import lowest_version
 from graphferry.formats.payloads import BULKY_BYTES
 from graphferry.formats.tflite.schema import Record, options_fields
 from graphferry.formats.tflite.tensors import to_tensor_type
 from graphferry.graph import Graph, Node, TensorType, Value, constant
-from graphferry.graph.dtypes import INT32, STRING, Array
+from graphferry.graph.dtypes import INT32, INT64, STRING, Array
+from graphferry.graph.types import static_size
 
 _KEEP_QUANTIZATION = (
     *("RESHAPE", "TRANSPOSE", "STRIDED_SLICE", "SLICE", "GATHER", "GATHER_ND", "EXPAND_DIMS"),
@@ -37,6 +39,8 @@ class Tables:
         self.versions: dict[str, int] = {}
         """The operators in use, in the order of their codes."""
         self._buffer_numbers: dict[Any, list[int]] = {}
+        self._initializer: Subgraph | None = None
+        self._hash_tables: dict[tuple[bytes, ...], int] = {}
 
     def buffer(self, array: Array) -> int:
         """Equal arrays share a buffer. Only those that start alike are compared in full."""
@@ -48,6 +52,28 @@ class Tables:
         self.buffers.append(array)
         alike.append(len(self.buffers))
         return len(self.buffers)
+
+    def initializer(self) -> Subgraph:
+        """The subgraph that fills variables and hash tables before the first run."""
+        if self._initializer is None:
+            self._initializer = Subgraph(self, "initialize")
+            self.subgraphs[0].add(
+                "CALL_ONCE", [], [], {"init_subgraph_index": self._initializer.number}
+            )
+            operators = self.subgraphs[0].operators
+            operators.insert(0, operators.pop())
+        return self._initializer
+
+    def hash_table(self, keys: Array) -> int:
+        """The number of a table that gives the last position of each string in `keys`."""
+        if (items := tuple(keys.tolist())) not in self._hash_tables:
+            number = self._hash_tables[items] = len(self._hash_tables)
+            places, start = {key: place for place, key in enumerate(items)}, self.initializer()
+            entries = constant(list(places), STRING), constant(list(places.values()), INT64)
+            start.add(
+                "HASHTABLE_IMPORT", [start.hash_table(number), *map(start.tensor, entries)], []
+            )
+        return self._hash_tables[items]
 
     def code(self, op_type: str, version: int) -> int:
         self.versions[op_type] = max(version, self.versions.get(op_type, 1))
@@ -150,6 +176,8 @@ class Subgraph:
                 self._if(node)
             elif node.op is ops.while_op:
                 self._while(node)
+            elif made_by(node.outputs[0], "HASHTABLE_FIND"):
+                self._find(node)
             else:
                 self._native(node)
 
@@ -178,6 +206,18 @@ class Subgraph:
         version = lowest_version(spec.op_type, given, node.outputs, operator)
         outputs = self._results(node, spec.op_type, writes)
         self.add(spec.op_type, inputs, outputs, operator.options, version)
+
+    def hash_table(self, number: int) -> int:
+        handle = self.declare("table", type="RESOURCE", shape=[1])
+        options = {"table_id": number, "key_dtype": "STRING", "value_dtype": "INT64"}
+        self.add("HASHTABLE", [], [handle], options)
+        return handle
+
+    def _find(self, node: Node) -> None:
+        keys, queries = node.inputs
+        table = self.hash_table(self.tables.hash_table(keys.known))
+        inputs = [table, self.tensor(queries), self.tensor(constant([-1], INT64))]
+        self.add("HASHTABLE_FIND", inputs, self._results(node, "HASHTABLE_FIND"))
 
     def _if(self, node: Node) -> None:
         """Both branches take the captures of both."""
@@ -209,11 +249,34 @@ class Subgraph:
         """The number of a new subgraph, which gives the outputs of `graph` and then `passed`."""
         inner = Subgraph(self.tables, f"{role}_{len(self.tables.subgraphs)}")
         inner.inputs = [inner.define(x, "input") for x in parameters]
+        if _may_not_fit(role, graph):
+            inner._defer_checks()
         inner.write(graph)
         for y in graph.outputs:
             inner.give(y)
         inner.outputs += map(inner.tensor, passed)
         return inner.number
+
+    def _defer_checks(self) -> None:
+        """Add an operator with a result of unknown size, at which LiteRT stops looking ahead.
+
+        It would otherwise check the shapes in a subgraph that never runs, and fail on them.
+        """
+        results = [
+            self.declare("barrier", **_described(TensorType(INT32, (n,)))) for n in (None, 1)
+        ]
+        self.add("UNIQUE", [self.tensor(constant([0], INT32))], results, {"idx_out_type": "INT32"})
+
+
+def _may_not_fit(role: str, graph: Graph) -> bool:
+    """Whether a subgraph may be skipped because open sizes are wrong for it.
+
+    The barrier slows a loop down, so a body counts only if it would fail on an empty tensor.
+    """
+    if all(static_size(x.shape) is not None for x in graph.inputs):
+        return False
+    searches = (made_by(node.outputs[0], "ARG_MAX", "ARG_MIN") for node in graph.nodes)
+    return role in ("then", "else") or any(searches)
 
 
 def _contents(array: Array) -> bytes | str:

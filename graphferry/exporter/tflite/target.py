@@ -25,8 +25,8 @@ _DATA_INPUT = {
     **dict.fromkeys(["TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", "ONE_HOT"], 2),
 }
 """The input whose dtype chooses an operator's kernel, where that is not the first."""
-_ON_SIZES = ("BROADCAST_ARGS", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-"""These take no data."""
+_FIXED_DTYPES = ("BROADCAST_ARGS", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "HASHTABLE_FIND")
+"""Their rules give these just one dtype, so the table of kernels leaves them out."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def node(
         quantization is None
         and not any(reads)
         and op_type != "DEQUANTIZE"
-        and op_type not in _ON_SIZES
+        and op_type not in _FIXED_DTYPES
     ):
         require_kernel(op_type, data.dtype)
     if (most := most_axes(op_type)) and any(x and x > most for x in map(_rank, values)):

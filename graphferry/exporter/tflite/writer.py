@@ -11,6 +11,7 @@ from graphferry.exporter.complex_numbers import split_complex
 from graphferry.exporter.options import Written
 from graphferry.exporter.targets import Translation, end_refusal
 from graphferry.exporter.tflite.container import write_model
+from graphferry.exporter.tflite.float64 import NARROWING
 from graphferry.exporter.tflite.fusion import fuse
 from graphferry.exporter.tflite.int8 import (
     first_parameters,
@@ -56,7 +57,8 @@ def write_tflite(program: Program, path: Path, float16: bool = False) -> Written
 
 def _translated(program: Program, float16: bool) -> Graph:
     """The graph in native nodes, `if` and `while`."""
-    graph = simplify_for_export(without_checks(program.graph), to_tflite.load().rules)
+    graph = NARROWING.apply(without_checks(program.graph))
+    graph = simplify_for_export(graph, to_tflite.load().rules)
     graph = split_complex(fold_empty_results(lists_as_tensors(graph)), FLOAT32, takes_apart=True)
     graph = fuse(with_layers_between_quantizers(with_late_shapes(graph)))
     translation = Translation(to_tflite, program)
@@ -113,13 +115,9 @@ def _tables(program: Program, graph: Graph) -> Tables:
     main.inputs = list(map(main.define, graph.inputs, program.inputs, scales))
     for tensor, shape in zip(main.inputs, starting_shapes(program.graph), strict=False):
         main.tensors[tensor]["shape"] = shape
-    if program.state:
-        start = Subgraph(tables, "initialize")
-        for name, array in program.state.items():
-            start.add(
-                "ASSIGN_VARIABLE", [_variable(start, name), start.tensor(constant(array))], []
-            )
-        main.add("CALL_ONCE", [], [], {"init_subgraph_index": start.number})
+    for name, array in program.state.items():
+        start = tables.initializer()
+        start.add("ASSIGN_VARIABLE", [_variable(start, name), start.tensor(constant(array))], [])
     variables = [_variable(main, name) for name in program.state]
     for variable, name, x in zip(variables, program.state, graph.inputs[inputs:], strict=True):
         _read(main, variable, x, name)

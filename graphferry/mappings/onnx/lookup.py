@@ -9,7 +9,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value, constant
-from graphferry.graph.dtypes import FLOAT32, INT64, STRING, Array, as_array, is_float
+from graphferry.graph.dtypes import FLOAT32, INT64, STRING, Array, as_array
 
 
 def strings(texts: Any) -> Array:
@@ -33,17 +33,8 @@ def given_list(what: str, *alternatives: Any) -> Array:
 
 def positions(x: Value, keys: Array) -> Value:
     """Where each element of `x` last occurs in `keys`, or -1. NaN matches NaN."""
-    if not keys.size:
-        return ops.full_like(x, -1, INT64)
     order = np.argsort(keys, kind="stable")
-    ascending = constant(keys[order])
-    # Below the first key this is -1, which reads the last key, and so does not match.
-    place = ops.searchsorted(ascending, x, right=True) - 1
-    nearest = ops.gather(ascending, place)
-    found = ops.equal(nearest, x)
-    if is_float(keys.dtype):
-        found = found | (ops.is_nan(nearest) & ops.is_nan(x))
-    return ops.select(found, ops.gather(constant(order, INT64), place), -1)
+    return ops.gather(constant(np.append(order, -1), INT64), ops.find_sorted(keys[order], x))
 
 
 def translate(x: Value, keys: Array, values: Array, default: Any) -> Value:

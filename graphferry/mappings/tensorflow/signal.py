@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
-from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64, DType
+from graphferry.graph.dtypes import INT64, DType
 from graphferry.mappings import tensorflow_op
 
 
@@ -58,10 +56,8 @@ def audio_spectrogram(
 ) -> Value:
     if window_size < 2 or stride < 1:
         raise GraphFerryError("window_size must be at least 2, and stride at least 1")
-    channels = ops.cast(ops.matrix_transpose(ops.ensure_rank(samples, 2)), FLOAT64)
-    windowed = ops.frames(channels, window_size, stride) * np.hanning(window_size + 1)[:-1]
-    spectrum = ops.rfft(ops.with_length(windowed, 1 << (window_size - 1).bit_length()))
-    power = ops.cast(ops.square(ops.real(spectrum)) + ops.square(ops.imag(spectrum)), FLOAT32)
+    channels = ops.matrix_transpose(ops.ensure_rank(samples, 2))
+    power = ops.spectrogram(channels, window_size, stride)
     return power if magnitude_squared else ops.sqrt(power)
 
 

@@ -168,15 +168,13 @@ def remove(table: Table, unwanted: Value) -> None:
 def find(table: Table, queries: Value, default: Value) -> Value:
     table.check_keys(queries)
     keys, values = table.read()
-    places = ops.searchsorted(keys, queries)
-
-    def found(x: Value, inner: int = 0) -> Value:
-        # One more element, for the queries that would go after the last key.
-        return ops.gather(ops.pad(x, [[0, 1], *[[0, 0]] * inner], ops.zero(x.dtype)), places)
-
-    is_found = ops.equal(found(keys), queries) & (places < ops.size_of(keys))
-    is_found = is_found[..., None] if table.value_shape else is_found
-    return ops.select(is_found, found(values, len(table.value_shape)), default)
+    places = ops.find_sorted(keys, queries)
+    # A query that is not found reads one more row, which is the default if all share it.
+    if default.rank == len(table.value_shape):
+        return ops.gather(ops.concat(values, default[None]), places)
+    widths = [[0, 1], *[[0, 0]] * len(table.value_shape)]
+    found = ops.gather(ops.pad(values, widths, ops.zero(values.dtype)), places)
+    return ops.select(places[..., None] >= 0 if table.value_shape else places >= 0, found, default)
 
 
 @tensorflow_op("LookupTableSizeV2", "LookupTableSize")

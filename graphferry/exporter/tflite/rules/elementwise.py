@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from graphferry import ops
 from graphferry.exporter.shared_forms import integer_power
 from graphferry.exporter.targets import Inexpressible, made_by, only_if
+from graphferry.exporter.tflite import float64
+from graphferry.exporter.tflite.float64 import TOP_BIT
 from graphferry.exporter.tflite.target import elementwise, int32, node, require_kernel, to_tflite
 from graphferry.formats.tflite.tensors import to_tensor_type
-from graphferry.graph import TensorType, Value
+from graphferry.graph import Op, TensorType, Value
 from graphferry.graph.dtypes import (
     BOOL,
     FLOAT32,
@@ -32,7 +36,6 @@ _RENAMES = {
     ops.boolean_and: "LOGICAL_AND",
     ops.boolean_or: "LOGICAL_OR",
     ops.boolean_not: "LOGICAL_NOT",
-    ops.neg: "NEG",
     ops.floor: "FLOOR",
     ops.ceil: "CEIL",
     ops.rint: "ROUND",
@@ -47,13 +50,11 @@ _RENAMES = {
 _COMPARISONS = {
     ops.equal: "EQUAL",
     ops.not_equal: "NOT_EQUAL",
-    ops.boolean_xor: "NOT_EQUAL",
     ops.less: "LESS",
     ops.less_equal: "LESS_EQUAL",
     ops.greater: "GREATER",
     ops.greater_equal: "GREATER_EQUAL",
 }
-_TOP_BIT = np.iinfo(INT64).min
 _KEEP_SIZES = (
     "NEG",
     *("GATHER", "STRIDED_SLICE", "RESHAPE", "CONCATENATION", "CAST", "REDUCE_PROD"),
@@ -64,16 +65,21 @@ _SMALL = 2**20
 
 def in_order(x: Value) -> Value:
     """`x` itself or, for uint64, an int64 that sorts the same way."""
-    return ops.cast(x, INT64) + _TOP_BIT if x.dtype == np.uint64 else x
+    return ops.cast(x, INT64) + TOP_BIT if x.dtype == np.uint64 else x
 
 
 def from_order(keys: Value, dtype: DType) -> Value:
     """Undo `in_order`."""
-    return ops.cast(keys + _TOP_BIT, dtype) if dtype == np.uint64 else keys
+    return ops.cast(keys + TOP_BIT, dtype) if dtype == np.uint64 else keys
 
 
-def _compared(op_type: str, a: Value, b: Value) -> Value:
-    return elementwise(op_type, in_order(a), in_order(b), dtype=BOOL)
+def _compared(op: Op, a: Value, b: Value) -> Value:
+    if a.dtype == FLOAT64:
+        return float64.compared(op, a, b)
+    if is_complex(a.dtype):
+        real, imag = (op(part(a), part(b)) for part in (ops.real, ops.imag))
+        return real & imag if op is ops.equal else real | imag
+    return elementwise(_COMPARISONS[op], in_order(a), in_order(b), dtype=BOOL)
 
 
 def _is_scalar(x: Value, number: float) -> bool:
@@ -81,6 +87,8 @@ def _is_scalar(x: Value, number: float) -> bool:
 
 
 def _extreme(op_type: str, a: Value, b: Value) -> Value:
+    if a.dtype == FLOAT64:
+        return ops.select((a > b if op_type == "MAXIMUM" else a < b) | ops.is_nan(a), a, b)
     if op_type == "MAXIMUM" and a.dtype == FLOAT32 and _is_scalar(b, 0):
         return elementwise("RELU", a)
     if op_type == "MINIMUM" and _is_scalar(b, 6) and (rectified := made_by(a, "RELU")):
@@ -91,8 +99,15 @@ def _extreme(op_type: str, a: Value, b: Value) -> Value:
 
 
 to_tflite.rows(elementwise, _RENAMES)
-to_tflite.rows(_compared, _COMPARISONS)
 to_tflite.rows(_extreme, {ops.maximum: "MAXIMUM", ops.minimum: "MINIMUM"})
+for _op in _COMPARISONS:
+    to_tflite(_op)(partial(_compared, _op))
+to_tflite(ops.boolean_xor)(partial(_compared, ops.not_equal))
+
+
+@to_tflite(ops.neg)
+def neg(x: Value) -> Value:
+    return float64.negated(x) if x.dtype == FLOAT64 else elementwise("NEG", x)
 
 
 @to_tflite(ops.select)
@@ -116,6 +131,8 @@ def magnitude(x: Value) -> Value:
         return elementwise("COMPLEX_ABS", x, dtype=real_dtype(x.dtype))
     if x.dtype.kind == "u":
         return x
+    if x.dtype == FLOAT64:
+        return float64.magnitude(x)
     return ops.maximum(x, -x) if x.dtype == INT64 else elementwise("ABS", x)
 
 
@@ -257,7 +274,7 @@ def _from_uint64(bits: Value, dtype: DType) -> Value:
         return ops.cast(bits, dtype)
     if real_dtype(dtype) == FLOAT64:
         raise Inexpressible("LiteRT cannot cast uint64 to float64")
-    upper = ops.cast(bits + _TOP_BIT, FLOAT32) + 2.0**63
+    upper = ops.cast(bits + TOP_BIT, FLOAT32) + 2.0**63
     return ops.cast(ops.select(bits < 0, upper, ops.cast(bits, FLOAT32)), dtype)
 
 
@@ -266,4 +283,4 @@ def _to_uint64(x: Value) -> Value:
     if is_integer(x.dtype) or x.dtype == BOOL:
         return ops.cast(x, INT64)
     x = ops.widened(ops.real(x))
-    return ops.select(x >= 2.0**63, ops.cast(x - 2.0**63, INT64) + _TOP_BIT, ops.cast(x, INT64))
+    return ops.select(x >= 2.0**63, ops.cast(x - 2.0**63, INT64) + TOP_BIT, ops.cast(x, INT64))

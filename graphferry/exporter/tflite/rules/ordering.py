@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from graphferry import ops
+from graphferry.exporter.targets import only_if
 from graphferry.exporter.tflite.rules.elementwise import in_order
 from graphferry.exporter.tflite.rules.indexing import take
 from graphferry.exporter.tflite.target import int32, node, to_tflite
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float
+from graphferry.graph.dtypes import BOOL, INT32, INT64, STRING, is_float
 
 
 @to_tflite(ops.top_k)
@@ -58,3 +59,15 @@ def unique(x: Value, axis: int, ascending: bool) -> tuple[Value, ...]:
             take(ops.argsort(seen), inverse),
         )
     return ops.gather(x, first, axis, wrap=False), first, inverse, counts
+
+
+@to_tflite(ops.find_sorted)
+def find_sorted(keys: Value, queries: Value) -> Value:
+    """LiteRT cannot order strings, but it can hash them and tell equal ones."""
+    only_if(keys.dtype == STRING)
+    if keys.is_constant and keys.known.size:
+        return node("HASHTABLE_FIND", keys, queries, result=TensorType(INT64, queries.shape))
+    places = ops.select(
+        ops.equal(queries[..., None], keys), ops.arange(0, ops.size_of(keys), 1), -1
+    )
+    return ops.maximum(ops.reduce_max(places, -1), -1)
