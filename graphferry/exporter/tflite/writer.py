@@ -23,11 +23,11 @@ from graphferry.exporter.tflite.quantizers import with_layers_between_quantizers
 from graphferry.exporter.tflite.rules.layers import LAYERS
 from graphferry.exporter.tflite.subgraphs import Subgraph, Tables
 from graphferry.exporter.tflite.target import to_tflite
+from graphferry.exporter.tflite.variables import Variable
 from graphferry.exporter.unused_inputs import dropped_input_notes, with_unused_inputs
-from graphferry.graph import Builder, Graph, Program, TensorType, Type, Value, constant
+from graphferry.graph import Builder, Graph, Program, TensorType, Type, constant
 from graphferry.graph.dtypes import FLOAT32
 from graphferry.graph.rewrite import replay
-from graphferry.graph.types import static_size
 from graphferry.passes.float16 import with_float16_weights
 from graphferry.passes.lowering import fold_empty_results, simplify_for_export
 from graphferry.passes.ranks import with_inferred_ranks
@@ -115,31 +115,12 @@ def _tables(program: Program, graph: Graph) -> Tables:
     main.inputs = list(map(main.define, graph.inputs, program.inputs, scales))
     for tensor, shape in zip(main.inputs, starting_shapes(program.graph), strict=False):
         main.tensors[tensor]["shape"] = shape
-    for name, array in program.state.items():
-        start = tables.initializer()
-        start.add("ASSIGN_VARIABLE", [_variable(start, name), start.tensor(constant(array))], [])
-    variables = [_variable(main, name) for name in program.state]
-    for variable, name, x in zip(variables, program.state, graph.inputs[inputs:], strict=True):
-        _read(main, variable, x, name)
+    state = zip(program.state.items(), graph.inputs[inputs:], strict=True)
+    variables = [Variable(main, name, x, start) for (name, start), x in state]
     main.write(graph)
     for variable, y in zip(variables, graph.outputs[outputs:], strict=True):
-        main.add("ASSIGN_VARIABLE", [variable, main.tensor(y)], [])
+        variable.assign(y)
     for name, y in zip(program.outputs, graph.outputs, strict=False):
         main.give(y, main.quantization(y))
         main.rename(main.outputs[-1], name)
     return tables
-
-
-def _variable(subgraph: Subgraph, name: str) -> int:
-    handle = subgraph.declare(f"{name}/handle", type="RESOURCE", shape=[])
-    subgraph.add("VAR_HANDLE", [], [handle], {"container": "", "shared_name": name})
-    return handle
-
-
-def _read(subgraph: Subgraph, variable: int, x: Value, name: str) -> None:
-    """READ_VARIABLE resizes only a tensor that declares no shape, and overruns any other."""
-    is_fixed = static_size(x.shape) is not None and 0 not in x.dims
-    stored = x if is_fixed else Value(TensorType(x.dtype), scope=x.scope)
-    subgraph.add("READ_VARIABLE", [variable], [subgraph.define(stored, name)])
-    if not is_fixed:
-        subgraph.copy_into(stored, subgraph.define(x, name))
