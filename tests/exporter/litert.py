@@ -32,11 +32,14 @@ def runner(path):
     return run
 
 
-def check(trial, folder, tolerance=None):
+def check(trial, folder, agree=None):
     trial.model.save(path := folder / "model.tflite")
-    results = runner(path)(trial.feeds)
-    for name, want in zip(trial.model.outputs, trial.expected(), strict=True):
-        if trial.is_random:
-            assert (results[name].dtype, results[name].ndim) == (want.dtype, want.ndim)
-        else:
-            assert_close(results[name], want, tolerance)
+    results = list(map(runner(path)(trial.feeds).get, trial.model.outputs))
+    expected = trial.expected()
+    if trial.is_random:
+        assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]
+    elif agree:
+        agree(expected, results)
+    else:
+        for got, want in zip(results, expected, strict=True):
+            assert_close(got, want)

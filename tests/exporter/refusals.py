@@ -114,6 +114,23 @@ TENSORFLOW = [
     Refusal("scatter_nd", "TensorScatterAdd for string", _combines_strings),
 ]
 
+_NOT_IN_TFLITE = "TFLite has no such op"
+TFLITE = [
+    Refusal(
+        f"{_CODECS} ctc_beam_search svd eigh decode_wav decode_image decode_image_stream "
+        "decode_jpeg_window encode_png encode_jpeg jpeg_shape parse_example parse_feature_lists "
+        "serialize_tensor parse_tensor summarize regex_tokenize murmur_hash3 string_fingerprint "
+        "murmur_hash_bucket sip_hash_bucket string_bytes encode_base64 decode_base64 decompress "
+        "unicode_decode unicode_encode split_csv string_length string_lower string_upper "
+        "string_strip substring string_hash_bucket regex_full_match regex_replace reduce_join "
+        "string_split string_split_any string_to_number as_string",
+        _NOT_IN_TFLITE,
+        lambda node: _has_results(node) or None in node.outputs[0].dims,
+    ),
+    Refusal("late_bound", "to be constant", lambda node: node.attrs["op"] == "reduce_join"),
+]
+"""Beside these, most arithmetic on float64 and some on complex numbers and strings."""
+
 
 def expected_refusal(table, model):
     """A pattern for the message that refuses `model`, or None if it must be written."""

@@ -9,7 +9,7 @@ import numpy as np
 from graphferry import ops
 from graphferry.graph import Op, Value
 from graphferry.graph.dtypes import FLOAT32, FLOAT64, INT64
-from graphferry.passes.patterns import Call, Match, Named, Rewriter, Rules, Sole, call_of
+from graphferry.passes.patterns import Call, Match, Named, Rewriter, Rules, Sole, call_of, constant
 
 TOP_BIT = np.iinfo(INT64).min
 _INFINITY = np.float64(np.inf).view(INT64)
@@ -30,6 +30,24 @@ def _in_float32(found: Match, rewriter: Rewriter) -> Value | None:
     node = found["wide"].node
     operands = [_narrow(rewriter.new(x)) for x in node.inputs]
     return None if any(x is None for x in operands) else node.op(*operands)
+
+
+@NARROWING.on(
+    Call(
+        ops.cast, Call(ops.pow, "base", Call(ops.cast, "count") | constant("count")), dtype=FLOAT32
+    )
+)
+def _whole_power(found: Match, rewriter: Rewriter) -> Value | None:
+    """Only the sign depends on the digits that a large exponent loses."""
+    base, count = rewriter.new(found["base"]), rewriter.new(found["count"])
+    if base.dtype != FLOAT64 or (x := _narrow(base)) is None:
+        return None
+    if (exponent := _narrow(count)) is not None:
+        return ops.pow(x, exponent)
+    if count.dtype.kind not in "iu":
+        return None
+    size = ops.pow(abs(x), ops.cast(count, FLOAT32))
+    return ops.select((x < 0) & (ops.cast(count, INT64) % 2 > 0), -size, size)
 
 
 _AUDIO: dict[Op, Callable[..., Value]] = {

@@ -51,9 +51,18 @@ class Items(NamedTuple):
 
 
 def lists_as_tensors(graph: Graph) -> Graph:
-    if all(isinstance(y.type, TensorType) for node in graph.walk() for y in node.outputs):
+    if not any(map(_needs_lists, graph.walk())):
         return graph
     return prune_control_flow(rewrite(graph, _rule, folds_weights=True))
+
+
+def _needs_lists(node: Node) -> bool:
+    """A scan does if it stacks rows of unknown rank."""
+    if not all(isinstance(y.type, TensorType) for y in node.outputs):
+        return True
+    return node.op is ops.scan_op and any(
+        y.rank is None for y in node.outputs[node.attrs["carried"] :]
+    )
 
 
 def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
@@ -62,7 +71,7 @@ def _rule(node: Node, inputs: list[Value]) -> Value | Sequence[Value] | None:
         args = [Items(*_parts([x])) if isinstance(x.type, SequenceType) else x for x in inputs]
         result = _FORMS[node.op](*args, **node.attrs)
         return _joined(types, [result] if isinstance(result, Value) else result)
-    if all(isinstance(type, TensorType) for type in types):
+    if not _needs_lists(node):
         return None
     if node.op is ops.if_op:
         branches = (

@@ -20,10 +20,11 @@ def scan(
     def blank(row: Value) -> Value:
         """An open size is 1 until a step shows it. LiteRT checks even a body that never runs."""
         sizes = [1 if size is None else size for size in row.dims]
-        return ops.broadcast_to(ops.zero(row.dtype), [ops.maximum(count, 1), *sizes])
+        return ops.broadcast_to(ops.widened(ops.zero(row.dtype)), [ops.maximum(count, 1), *sizes])
 
     def trimmed(stack: Value, row: Value) -> Value:
         """Without steps, there are no rows and each open size is 0."""
+        stack = ops.cast(stack, row.dtype)
         if count.is_constant and count.known > 0:
             return stack
         axes = [0, *(axis for axis, size in enumerate(row.dims, 1) if size is None)]
@@ -33,7 +34,7 @@ def scan(
     def written(stack: Value, index: Value, row: Value) -> Value:
         if None in row.dims:
             stack = ops.broadcast_to(stack, ops.shape_of(row))
-        return with_rows(stack, index, row[None])
+        return with_rows(stack, index, ops.widened(row)[None])
 
     def step(done: Value, *state: Value) -> list[Value]:
         index = count - 1 - done if reverse else done
