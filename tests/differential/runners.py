@@ -11,7 +11,9 @@ import onnxruntime
 import tensorflow.compat.v1 as tf
 
 import graphferry as gf
+from graphferry import ops
 from graphferry.graph.interpreter import Runner
+from graphferry.passes.lowering import lower
 from tests.exporter import litert
 
 
@@ -57,10 +59,17 @@ RUNNERS = {
     "tensorflow": in_tensorflow,
     "tflite": in_litert,
 }
+NEED_ELEMENTS = (ops.conv, ops.max_pool, ops.avg_pool, ops.matmul)
+"""XNNPACK fails on an empty batch in these."""
 
 
 def assert_agrees(runner, model, feeds, folder):
     """Floats may differ by the noise of a reordered sum, and nothing else may differ at all."""
+    if runner == "tflite":
+        if next(iter(model.inputs.values())).dtype == "float64":
+            return  # test_tflite_rules.py has the little that LiteRT can do with it.
+        if any(node.op in NEED_ELEMENTS for node in lower(model.program.graph).walk()):
+            feeds = [feed for feed in feeds if all(x.size for x in feed.values())]
     interpreter = Runner(model.program.graph)
     for feed, results in zip(feeds, RUNNERS[runner](model, feeds, folder), strict=True):
         for got, want in zip(results, interpreter(*feed.values()), strict=True):

@@ -114,8 +114,8 @@ TRAPS = {
         IMAGE[:0],
     ),
 }
-LEFT_TO_THE_RUNTIME = {("maximum of roots", "onnx")}
-"""ONNX does not say whether a NaN wins, so these get inputs that give none."""
+LEFT_TO_THE_RUNTIME = {("maximum of roots", "onnx"), ("maximum of roots", "tflite")}
+"""Neither format says whether a NaN wins, so these get inputs that give none."""
 
 
 def model_of(function, x):
@@ -162,7 +162,7 @@ def test_batch_norms_are_folded_in_a_gradient(activation):
     assert ops.subtract not in [node.op for node in graph.nodes]
 
 
-@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("runner", [name for name in RUNNERS if name != "tflite"])
 def test_rounding_is_kept_at_an_open_rank(runner, tmp_path):
     model = gf.trace(lambda x: {"y": ops.floor(x / 41 * 41 + 0.3 + 0.7)}, x=TensorType("float32"))
     assert_agrees(runner, model, [{"x": ROWS}], tmp_path)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
+from graphferry.exporter.barriers import insert_barriers, producer_of
 from graphferry.graph import Graph, Node, Op, TensorType, Value, composite, current_builder, rewrite
 from graphferry.graph.dtypes import FLOAT16, FLOAT32
 from graphferry.passes.affine import PADDED_CONV, is_per_channel
@@ -51,10 +52,20 @@ def prelu(x: Value, slope: Value, /) -> Value:
 def fuse(graph: Graph) -> Graph:
     """A simplified `graph`, with biases and activations in the layers before them."""
     graph = PADDED_CONV.apply(_in_float32(graph), folds_weights=True)
+    graph = insert_barriers(graph, _would_start_sums, lambda producer, reader: False)
     raising = arithmetic_rules(
         graph, lambda op, found: op in (ops.gelu, ops.hard_swish) and _is_float32(found["root"])
     )
     return _FUSIONS.apply(raising.apply(graph, folds_weights=True), folds_weights=True)
+
+
+def _would_start_sums(layer: Node, reader: Node) -> bool:
+    """A fused bias is the first term of each sum, and not the last. In int8 that is exact."""
+    if layer.op not in _PRODUCTS or reader.op is not ops.add:
+        return False
+    return not all(
+        (maker := producer_of(x)) and maker.op is ops.dequantize for x in layer.inputs[:2]
+    )
 
 
 def _is_float32(x: Value) -> bool:

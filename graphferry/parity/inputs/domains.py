@@ -108,7 +108,7 @@ def _inherited(node: Node, found: dict[Value, Domain]) -> Iterator[tuple[Value, 
             yield node.inputs[2], replace(domain, product=None)
         elif (index := _wrapped_index(node)) is not None:
             yield index, domain
-        elif node.op is ops.searchsorted or node.op in COMPARISONS:
+        elif node.op in (ops.searchsorted, ops.find_sorted, *COMPARISONS):
             return  # any operands give a valid result
         elif "whole" in domain.traits and "mask" not in domain.traits:
             # An index is computed from these. Small counts are the likeliest to keep it valid.

@@ -99,7 +99,7 @@ class Thresholds:
         fixed = [value for value in node.inputs if value is not x]
         is_index = self._domains.get(x, Domain()).high < np.inf  # compared only to be checked
         is_number = is_float(x.dtype) or (is_integer(x.dtype) and not is_index)
-        if op is ops.searchsorted and x is node.inputs[1] and fixed[0].rank == 1:
+        if op in (ops.searchsorted, ops.find_sorted) and x is node.inputs[1] and fixed[0].rank == 1:
             if is_float(x.dtype):
                 yield from self._around(x, fixed, is_list=True)
             else:

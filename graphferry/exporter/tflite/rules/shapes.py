@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphferry import ops
+from graphferry.exporter.barriers import barrier
 from graphferry.exporter.targets import Site, made_by, only_if
 from graphferry.exporter.tflite.target import (
     has_kernel,
@@ -39,7 +40,7 @@ def shape_of(x: Value, *, site: Site) -> Value:
     return node("SHAPE", x, out_type="INT64", result=site.result)
 
 
-@to_tflite(ops.ensure_shape, ops.stop_gradient)
+@to_tflite(ops.ensure_shape, ops.stop_gradient, barrier)
 def unchanged(x: Value, *, site: Site, **attrs: Any) -> Value:
     # A node of its own holds the shape that later rules rely on.
     return x if x.type == site.result else _reshaped(x, lambda: ops.shape_of(x), site)
