@@ -52,7 +52,11 @@ def decode_wav(contents: Array, /) -> tuple[Array, Array]:
     return samples.astype(FLOAT32) / 32768, np.array(rate, INT32)
 
 
-@composite("spectrogram", samples=lambda: [sample(floats(2, 20), size=6, stride=4)])
+@composite(
+    "spectrogram",
+    grad=NoGradient("complex values are not differentiated"),
+    samples=lambda: [sample(floats(2, 20), size=6, stride=4)],
+)
 def spectrogram(samples: Value, /, size: int, stride: int) -> Value:
     """The power spectra of Hann windows along the last axis, each padded to a power of two."""
     return spectrogram_in(FLOAT64, samples, size, stride)

@@ -31,6 +31,7 @@ NEED_RANKS = {
     "onehot": lambda sample, constant_literals: not constant_literals,
     "resize": lambda sample, constant_literals: sample.attrs["method"] != "nearest",
     "reverse_sequence": lambda sample, constant_literals: True,
+    "spectrogram": lambda sample, constant_literals: True,
 }
 """The calls that are refused where the ranks of their inputs are unknown."""
 NEED_BLOCK_COUNT = ("space_to_batch_nd", "batch_to_space_nd")
