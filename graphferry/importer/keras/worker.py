@@ -77,7 +77,7 @@ class _Walk:
             is_ready = all(values.get(id(symbol)) is not None for symbol in symbols)
             args, given = tf.nest.map_structure(lambda x: values.get(id(x), x), arguments)
             name = call_name(prefix + layer.name, number)
-            results = self._call(layer, name, args, given | self._passed(layer, kwargs), is_ready)
+            results = self._call(layer, name, args, self._passed(layer, given, kwargs), is_ready)
             for position, symbol in enumerate(tf.nest.flatten(node.outputs)):
                 values[id(symbol)] = self._kept(name, results, position)
         return [values.get(id(symbol)) for symbol in model.outputs]
@@ -88,14 +88,16 @@ class _Walk:
         layers = [x for x in model.layers if not isinstance(x, self.keras.layers.InputLayer)]
         for position, layer in enumerate(layers):
             name = call_name(prefix + layer.name, layers[:position].count(layer))
-            given, is_ready = self._passed(layer, kwargs), results[0] is not None
+            given, is_ready = self._passed(layer, {}, kwargs), results[0] is not None
             results = self._call(layer, name, results[:1], given, is_ready)
             results = [self._kept(name, results, n) for n in range(len(results) or 1)]
         return results
 
-    def _passed(self, layer: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        is_training = kwargs.get("training") and isinstance(layer, self.keras.layers.Layer)
-        return {"training": True} if is_training else {}
+    def _passed(self, layer: Any, own: dict[str, Any], outer: dict[str, Any]) -> dict[str, Any]:
+        """A call's keywords. An augmentation is random unless it is told `training=False`."""
+        if not isinstance(layer, self.keras.layers.Layer):
+            return own
+        return own | {"training": bool(own.get("training") or outer.get("training"))}
 
     def _call(self, layer: Any, name: str, args: Any, kwargs: Any, is_ready: bool) -> list[Any]:
         if isinstance(layer, self.keras.Model) and any(
