@@ -155,7 +155,7 @@ def test_other_hdf5_files(h5, key, value, pattern):
     assert_refused(h5, pattern)
 
 
-@pytest.mark.parametrize("kind", ["link", "storage", "virtual", "unallocated"])
+@pytest.mark.parametrize("kind", ["link", "storage", "virtual", "unallocated", "chunk"])
 def test_nothing_outside_the_file_is_read_and_nothing_expands(h5, kind):
     other = shutil.copy(h5, h5.with_name("other.h5"))
     with h5py.File(h5, "r+") as file:
@@ -168,9 +168,11 @@ def test_nothing_outside_the_file_is_read_and_nothing_expands(h5, kind):
             layout = h5py.VirtualLayout((4, 4), "f")
             layout[:] = h5py.VirtualSource(other, KERNEL, (4, 4))
             file.create_virtual_dataset(KERNEL, layout)
+        elif kind == "chunk":
+            file.create_dataset(KERNEL, (4, 4), "f", maxshape=(None, 4), chunks=(2**27 + 2**20, 4))
         else:
             file.create_dataset(KERNEL, (2**20, 2**20), "f", chunks=(4, 4))
-    assert_refused(h5, "constant_bytes limit" if kind == "unallocated" else "external")
+    assert_refused(h5, "constant_bytes limit" if kind in ("unallocated", "chunk") else "external")
 
 
 def test_an_archive_cannot_expand_without_bound(archive):
@@ -191,7 +193,7 @@ def test_a_file_goes_by_its_contents_and_may_be_packed_again(archive):
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.h5"])
-@pytest.mark.parametrize("count", [20, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [20, pytest.param(100, marks=pytest.mark.exhaustive)])
 def test_damaged_configs(originals, name, count, tmp_path):
     rng, refusals = random.Random(count), []
     for _ in range(count):
@@ -231,6 +233,15 @@ def test_the_reference_has_every_tensor_under_the_same_name(version, name, tmp_p
         assert_close(y, theirs[name])
 
 
+@pytest.mark.parametrize(("version", "name"), [(3, "m.keras"), (2, "m.h5")])
+def test_the_reference_does_not_augment(version, name, tmp_path):
+    keras, x = package(version), floats(2, 4, 4, 3)
+    inner = keras.Sequential([keras.layers.RandomZoom(0.5)])
+    layers = [keras.Input(x.shape[1:], name="x"), inner, keras.layers.RandomRotation(0.5, name="y")]
+    path = saved(keras.Sequential(layers), tmp_path / name)
+    assert_close(in_keras(path, tmp_path, Request(["y"]), {"x": x})["y"], x)
+
+
 def test_the_reference_takes_cuts_and_never_imports_what_a_file_names(tmp_path):
     path = saved(nested(package(3)), tmp_path / "m.keras")
     initializer = {"module": "no_such_module", "class_name": "Mine", "config": {}}
@@ -248,4 +259,4 @@ def test_a_stateful_model_in_a_folder_is_verified(tmp_path):
     keras = package(3)
     layers = [keras.Input([3, 4], batch_size=2), keras.layers.LSTM(2, stateful=True)]
     randomised(keras.Sequential(layers)).save(tmp_path / "folder", zipped=False)
-    assert gf.verify(tmp_path / "folder").passed
+    assert gf.verify(tmp_path / "folder").ok

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -57,7 +58,9 @@ class Hdf5:
             raise GraphFerryError(f"{path!r} has external storage, which is not read")
         if {layout.get_filter(n)[0] for n in range(layout.get_nfilters())} - _FILTERS:
             raise GraphFerryError(f"{path!r} is compressed by an HDF5 plug-in, which is not loaded")
-        self._expanded += dataset.nbytes
+        # A chunk is unpacked whole, and may be larger than its dataset.
+        chunk = math.prod(dataset.chunks or [0]) * dataset.dtype.itemsize
+        self._expanded += max(dataset.nbytes, chunk)
         check_limit("constant_bytes", self._expanded, "the sum of expanded weights")
         array = np.asarray(dataset[()])
         if array.dtype.kind == "V" and array.dtype.itemsize == 2:
