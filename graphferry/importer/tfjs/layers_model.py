@@ -122,6 +122,8 @@ def _respell(layer: Layer) -> None:
         config["zeroes_masked_steps"] = False
     elif layer.op == "Reshape" and isinstance(shape := config.get("target_shape"), list):
         config["target_shape"] = [-1 if size is None else size for size in shape]
+    elif layer.op == "DepthwiseConv2D":
+        config["dilation_rate"] = None  # TF.js ignores it.
     elif layer.op == "SeparableConv2D" and "0" in layer.weights:
         config.setdefault("depth_multiplier", layer.weights["0"].shape[-1])
 

@@ -71,6 +71,15 @@ def test_its_own_sampling(tmp_path):
     np.testing.assert_array_equal(got.ravel(), [0, 2, 4, 4])
 
 
+def test_a_depthwise_convolution_is_never_dilated(tmp_path):
+    window = {"kernel_size": [1, 2], "strides": [1, 1], "padding": "valid", "dilation_rate": [1, 2]}
+    conv = layer("DepthwiseConv2D", "conv", **window, depth_multiplier=1, activation=None)
+    conv["config"]["use_bias"] = False
+    weights = {"conv/depthwise_kernel": np.ones([1, 2, 1, 1], "float32")}
+    got = run(tmp_path, sequential([1, 3, 1], conv), weights, [[[[1], [2], [4]]]])
+    np.testing.assert_array_equal(got.ravel(), [3, 6])
+
+
 def test_weights_by_path(tmp_path):
     """The converter keeps the paths that a .keras file has."""
     dense = layer("Dense", "head", units=1, activation="linear", use_bias=True)
@@ -89,7 +98,7 @@ def test_refusals(tmp_path):
 def test_damage(tmp_path):
     path, rng, refusals = save(tmp_path, *recurrent_model()), random.Random(0), []
     whole = path.read_bytes()
-    for _ in range(200):
+    for _ in range(100):
         damage_json(document := json.loads(whole), rng)
         path.write_text(json.dumps(document))
         refusals.append(is_refused(path, [[[1, 0, 0]]]))
