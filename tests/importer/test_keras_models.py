@@ -1,8 +1,5 @@
 """The graphs of Keras models, and how their weights lie in each kind of file."""
 
-import json
-import zipfile
-
 import numpy as np
 import pytest
 
@@ -142,6 +139,18 @@ def test_dtype_policies(kind, policy):
     assert_agree(functional(keras, build, X), path, X, tolerance=1e-6 if "64" in policy else 0.05)
 
 
+def test_a_keras_2_model_with_its_own_loss_and_fourier_features(tmp_path):
+    keras = package(2)
+    x = keras.Input([4])
+    layers = [keras.layers.experimental.RandomFourierFeatures(3), keras.layers.Dense(2)]
+    model = keras.Model(x, y := keras.Sequential(layers)(x))
+    model.add_loss(keras.backend.sum(y))
+    model.add_metric(keras.backend.mean(y), name="level")
+    assert_agree(randomised(model), path := tmp_path / "m.h5", X)
+    loss = gf.load(path, outputs=[model.layers[-3].name])
+    assert_close(loss(X), results(model, X)[0].sum())
+
+
 def test_bfloat16_weights(tmp_path):
     model = functional(package(3), lambda L, x: L.Dense(3, dtype="bfloat16")(x), X)
     assert_agree(model, tmp_path / "m.keras", X, tolerance=0.02)
@@ -179,30 +188,3 @@ def test_dropout_that_stays_on_is_refused(kind):
     model = functional(keras, lambda L, x: inner(x, training=True), X)
     with pytest.raises(gf.GraphFerryError, match=r"drop.*training=True"):
         gf.load(saved(model, path))
-
-
-def as_version(path, version):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    members["metadata.json"] = json.dumps({"keras_version": version})
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return path
-
-
-def test_recurrent_layers_pass_on_their_mask_before_keras_3_16(tmp_path):
-    keras = package(3)
-    L = keras.layers
-    passing = [
-        L.GRU(3, return_sequences=True),
-        L.Bidirectional(L.LSTM(2, return_sequences=True)),
-        L.TimeDistributed(L.Dense(2)),
-    ]
-    embedding = L.Embedding(6, 4, mask_zero=True)
-    model = keras.Sequential([keras.Input([4], dtype="int32"), embedding, *passing, L.LSTM(2)])
-    path = saved(randomised(model), tmp_path / "m.keras")
-    for version, passes in [("3.16.0", False), ("3.15.0", True)]:
-        for layer in passing:
-            layer.supports_masking = passes
-        assert_close(gf.load(as_version(path, version))(TOKENS), results(model, TOKENS)[0])

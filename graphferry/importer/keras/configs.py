@@ -22,6 +22,8 @@ CONFIG, METADATA, WEIGHTS = "config.json", "metadata.json", "model.weights.h5"
 """The members of a `.keras` file."""
 
 _CHILDREN = ("layers", "layer", "backward_layer", "cell", "cells")
+_OBEYS_TRAINING = (3, 16)
+"""Before this version, Keras 3's `predict` overrides the `training` that a layer is called with."""
 _OWN_MODULE = re.compile(r"(tensorflow\.(python\.)?|tf_)?keras(\.|$)")
 
 
@@ -97,6 +99,8 @@ def _layer(record: Any, version: tuple[int, ...], prefix: str | None, depth: int
         config = {"name": "sequential", "layers": config}
     config = expect(config, dict, "a layer's config")
     op = _op(record, config, version)
+    if (3,) <= version < _OBEYS_TRAINING:
+        _drop_training(record)
     name = expect(record.get("name") or config.get("name") or op, str, "a layer's name")
     is_known = op in MODELS or keras_table().find(op)
     held = {key: config[key] for key in _CHILDREN if is_known and config.get(key) is not None}
@@ -117,6 +121,14 @@ def _layer(record: Any, version: tuple[int, ...], prefix: str | None, depth: int
     return layer
 
 
+def _drop_training(record: dict[str, Any]) -> None:
+    """These versions even write a call's default, which for an augmentation is `training=True`."""
+    for node in expect(record.get("inbound_nodes", []), list, "a layer's list of calls"):
+        match node:
+            case {"kwargs": dict(keywords)}:
+                keywords.pop("training", None)
+
+
 def _op(record: dict[str, Any], config: dict[str, Any], version: tuple[int, ...]) -> str:
     """A custom class never gets the key of the built-in class whose name it has."""
     name = expect(record.get("class_name"), str, "a layer's class")
@@ -125,7 +137,8 @@ def _op(record: dict[str, Any], config: dict[str, Any], version: tuple[int, ...]
         name = str(record.get("registered_name") or name)
         return f"Custom>{name}" if name in MODELS or keras_table().find(name) else name
     if module:
-        return f"ops.{name}" if ".ops" in module else name
+        is_function = ".ops" in module or module.startswith("keras.src.activations")
+        return f"ops.{name}" if is_function else name
     # An HDF5 file names no modules, but an operation is never trainable.
     is_operation = (
         version >= (3,) and "trainable" not in config and keras_table().find(f"ops.{name}")

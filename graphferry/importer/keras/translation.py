@@ -140,6 +140,10 @@ class KerasScope(Scope[Call]):
         for tensor in self.masks if site.stripped else ():
             if self.values[tensor] in site.stripped:
                 self.masks[tensor] = None
+        if (3,) <= layer.version < (3, 4) and args and isinstance(args[0], list | tuple):
+            result = map_leaves(
+                _bare, result
+            )  # These look for the mask to pass on in the list itself.
         return [Masked(as_value(_bare(y)), _mask_of(y)) for y in leaves(result)]
 
     def _site(self, layer: Layer, args: Sequence[Any], kwargs: dict[str, Any]) -> Site:

@@ -98,6 +98,8 @@ def _positions(layer: Layer, names: list[str], is_alone: bool) -> tuple[range, r
     count = _count(layer)
     if count and layer.config.get("lora_rank"):
         return range(1, count + 2), range(1)
+    if layer.op == "RandomFourierFeatures":
+        return range(1), range(1, 3)
     if is_alone:
         return range(len(names)), range(0)
     if count is None:  # There is nothing but the names to go by.

@@ -141,6 +141,20 @@ def dropout(x: Value, *, rate: float = 0, stddev: float = 0, site: Site) -> Mask
     return site.masked(x)
 
 
+@keras_layer("AddLoss", "AddMetric", ignores=["unconditional", "aggregation", "metric_name"])
+def loss_or_metric(x: Any) -> Any:
+    """Keras 2 puts these into a model for its `add_loss` and `add_metric`."""
+    return x
+
+
+@keras_layer("RandomFourierFeatures", ignores=["scale"])  # Its first weight starts as that.
+def fourier_features(x: Value, *, output_dim: int, site: Site) -> Value:
+    scale = site.stored("kernel_scale", [1])
+    kernel = site.stored("unscaled_kernel", [None, output_dim])
+    bias = site.stored("bias", [output_dim])
+    return ops.cos(ops.cast(x, kernel.dtype) @ (1 / scale * kernel) + bias)
+
+
 # These three belong to the models of `keras.applications`.
 @keras_layer("LayerScale", ignores=["init_values"])
 def layer_scale(x: Value, *, projection_dim: int, site: Site) -> Value:

@@ -116,7 +116,7 @@ def unit_norm(x: Value, axes: Axes, least_norm: float) -> Value:
 
 @keras_layer("UnitNormalization")
 def unit_normalization(x: Value, *, axis: Axes, site: Site) -> Masked:
-    return site.masked(unit_norm(site.cast(x), axis, 1e-12 if site.is_keras3 else 1e-6))
+    return site.masked(unit_norm(site.cast(x), axis, 1e-12 if site.version >= (3, 6) else 1e-6))
 
 
 @keras_layer("SpectralNormalization", ignores=["power_iterations"])

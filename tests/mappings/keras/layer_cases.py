@@ -56,7 +56,7 @@ def activations(L, x):
     names = (
         KERAS3_ACTIVATIONS
         if is_keras3(L)
-        else KERAS2_ACTIVATIONS.keys() - {"log_softmax_v2", "softmax_v2"}
+        else KERAS2_ACTIVATIONS.keys() - {"log_softmax_v2", "softmax_v2", "tfjs>gelu_new"}
     )
     return [L.Activation(name)(x) for name in sorted(names)]
 

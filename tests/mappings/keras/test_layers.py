@@ -1,15 +1,20 @@
 """The built-in layers against Keras 3 and tf-keras, in both kinds of file."""
 
 import re
+from pathlib import Path
 
 import onnx
 import onnxruntime
 import pytest
 
 import graphferry as gf
+from graphferry.mappings import keras_table
+from graphferry.mappings.keras.activations import KERAS2_ACTIVATIONS, KERAS3_ACTIVATIONS
 from tests.arrays import assert_close
 from tests.mappings.keras.harness import assert_agree, functional, package, results, saved
 from tests.mappings.keras.layer_cases import CASES, TOKENS
+
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
 
 def parameters():
@@ -30,6 +35,19 @@ def built(name, version):
 @pytest.mark.parametrize(("name", "version", "suffix"), list(parameters()))
 def test_layers(name, version, suffix, tmp_path):
     assert_agree(built(name, version), tmp_path / f"m.{suffix}", *CASES[name].inputs)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_whatever_has_no_mapping_is_listed_in_the_manual(version):
+    keras, table = package(version), keras_table()
+    manual = Path(__file__).parents[3].joinpath("docs", "keras.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"\w+", manual.partition("## What is refused")[2]))
+    layers = {x.__name__ for x in vars(keras.layers).values() if isinstance(x, type)}
+    functions = {name for name, x in vars(keras.activations).items() if callable(x)}
+    functions -= (KERAS3_ACTIVATIONS if version == 3 else KERAS2_ACTIVATIONS).keys()
+    others = {"InputLayer", "InputSpec", "get", "serialize", "deserialize"}
+    assert len(layers) > 100
+    assert {name for name in layers if not table.find(name)} | functions <= listed | others
 
 
 def exported(model, folder):

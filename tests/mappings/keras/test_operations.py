@@ -130,6 +130,7 @@ LINES = [
     [abs(part) for part in (*qr(m), *svd(m), *eigh(m + swapaxes(m, 1, 2)))], svd(x, compute_uv=False)
     solve(m, x), solve(m, x[..., 0]), solve_triangular(m, x, True), lstsq(x[0], y[0]), linalg.pinv(x)
     linalg.matrix_rank(x), linalg.matrix_power(m, 5), linalg.matrix_power(m, -2)
+    activations.relu(x), activations.relu(x, 0.1, 1.5, 0.5)
     threshold(x, 0.5, -1.0), gelu(x, False), normalize(x, 1, 1), psnr(x, y, 2.0)
     separable_conv(im, w(2, 2, 4, 2), w(1, 1, 8, 3)), conv(im, w(2, 2, 4, 4), dilation_rate=2)
     conv_transpose(im, w(3, 3, 2, 4), 2, 'same'), space_to_depth(im[:, :, :6], 2), depth_to_space(im, 2)
@@ -158,6 +159,7 @@ def test_every_operation(tmp_path):
     import keras
 
     names = {**vars(keras.ops), "np": np, "w": floats, "builtins": builtins}
+    names["activations"] = keras.activations
     tested = assert_each_agrees(
         keras, "".join(LINES), names, ARRAYS, tmp_path / "m.keras", batch_size=2
     )

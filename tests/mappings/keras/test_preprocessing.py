@@ -52,6 +52,7 @@ AUGMENTATIONS = """AugMix CutMix MixUp Mosaic RandAugment RandomColorJitter Rand
     RandomElasticTransform RandomGaussianBlur RandomGrayscale RandomInvert RandomPerspective
     RandomShear Solarization"""
 ADJUSTMENTS = "RandomColorDegeneration RandomHue RandomSaturation RandomSharpness"
+CLAHE = "ContrastLimitedAdaptiveHistogramEqualization"
 SPECTRA = ["'log'", "'psd'", "'stft'", "'imag'", "'magnitude'"]
 OWN = {
     2: ["RandomHeight(0.1)(im), RandomWidth(0.1)(pixels)"],
@@ -60,6 +61,8 @@ OWN = {
         *(f"{name}(0.5)(pixels)" for name in ADJUSTMENTS.split()),
         "RandomPosterization(2)(pixels), MaxNumBoundingBoxes(2)(im), AutoContrast((0, 1))(im)",
         "Resizing(9, 4, pad_to_aspect_ratio=True, antialias=True, data_format='channels_first')(im)",
+        f"{CLAHE}((0, 1), 40, (2, 3))(im), {CLAHE}(clip_limit=0, tile_grid_size=(3, 1))(im * 255)",
+        f"{CLAHE}((0, 1), tile_grid_size=(2, 2), data_format='channels_first')(im)",
         "Pipeline([Rescaling(2), RandomFlip(), CenterCrop(2, 2)])(im)",
         "CategoryEncoding(4, 'one_hot')(ids), Hashing(5)(x)",
         "IntegerLookup(None, 3, vocabulary=[1], oov_method='farmhash', salt=3)(ids)",

@@ -11,6 +11,7 @@ from graphferry import ops
 from graphferry.errors import GraphFerryError
 from graphferry.graph import Value
 from graphferry.graph.dtypes import FLOAT32, INT64
+from graphferry.mappings import keras_layer
 from graphferry.mappings.keras.images import resize_images
 from graphferry.mappings.keras.operations.nn import depthwise_conv, each_axis
 from graphferry.mappings.keras.operations.operands import (
@@ -21,10 +22,14 @@ from graphferry.mappings.keras.operations.operands import (
     operation,
     tensor,
 )
+from graphferry.mappings.keras.site import Site
 from graphferry.mappings.keras.windows import from_channels_last, padding_of, to_channels_last
 from graphferry.mappings.table import choice
 from graphferry.mappings.tensorflow.warping import projective_transform
 from graphferry.ops.windows import gather_windows
+
+RESIZES_TO_FLOAT = (3, 6)
+"""Before this version, Keras 3 casts a resized image back to its dtype, which rounds down."""
 
 
 def as_batch(function: Callable[[Value], Value], images: Value, data_format: str | None) -> Value:
@@ -66,6 +71,12 @@ def _fitting_sizes(x: Value, size: tuple[int, int]) -> list[Value]:
     return [ops.cast(ops.cast(area, FLOAT32) / side, INT64) for area, side in pairs]
 
 
+def aspect_box(x: Value, size: tuple[int, int]) -> list[Value]:
+    """The sides of the largest box in the image that has the aspect ratio of `size`."""
+    sides = zip(ops.shape_of(x)[1:3], _fitting_sizes(x, size), strict=True)
+    return [ops.maximum(ops.minimum(*pair), 1) for pair in sides]
+
+
 def centre_crop(x: Value, size: Any) -> Value:
     for axis, length in enumerate(size, 1):
         start = (ops.size_of(x, axis) - length) // 2
@@ -73,7 +84,6 @@ def centre_crop(x: Value, size: Any) -> Value:
     return x
 
 
-@_image_operation("Resize")
 def resize(
     x: Value,
     size: tuple[int, int],
@@ -85,14 +95,22 @@ def resize(
     fill_value: float = 0.0,
 ) -> Value:
     choice(fill_mode, {"constant": None}, "fill_mode")
-    if crop_to_aspect_ratio or pad_to_aspect_ratio:
-        sides = [*zip(ops.shape_of(x)[1:3], _fitting_sizes(x, size), strict=True)]
-        if crop_to_aspect_ratio:
-            x = centre_crop(x, [ops.maximum(ops.minimum(*pair), 1) for pair in sides])
-        else:
-            margins = [[ops.maximum(fitting - side, 0) // 2] * 2 for side, fitting in sides]
-            x = ops.pad(x, [[0, 0], *margins, [0, 0]], tensor(fill_value, x.dtype))
+    if crop_to_aspect_ratio:
+        x = centre_crop(x, aspect_box(x, size))
+    elif pad_to_aspect_ratio:
+        sides = zip(ops.shape_of(x)[1:3], _fitting_sizes(x, size), strict=True)
+        margins = [[ops.maximum(fitting - side, 0) // 2] * 2 for side, fitting in sides]
+        x = ops.pad(x, [[0, 0], *margins, [0, 0]], tensor(fill_value, x.dtype))
     return resize_images(x, size, interpolation, antialias)
+
+
+@keras_layer("ops.Resize")
+def resize_operation(
+    images: Value, *, name: Any = None, data_format: str | None = None, site: Site, **how: Any
+) -> Value:
+    how.pop("dtype", None)
+    y = as_batch(lambda x: call_with(resize, [x], how), images, data_format)
+    return y if site.version >= RESIZES_TO_FLOAT else ops.cast(y, images.dtype)
 
 
 @_image_operation("AffineTransform")

@@ -68,6 +68,14 @@ operations(
 )
 
 
+@operation("ReLU")
+def general_relu(
+    x: Value, negative_slope: float = 0, max_value: float | None = None, threshold: float = 0
+) -> Value:
+    """What `keras.activations.relu` makes of a symbolic tensor."""
+    return activations.general_relu(x, negative_slope, max_value, threshold)
+
+
 @operation("Threshold")
 def thresholded(x: Value, threshold: float, default_value: float) -> Value:
     return ops.select(x > threshold, x, default_value)

@@ -94,7 +94,9 @@ def discretization(
             raise GraphFerryError("it has no bin boundaries: it was saved before it was adapted")
         bin_boundaries = _adapted_boundaries(summary, num_bins)
     boundaries, mode = ops.flatten(tensor(bin_boundaries)), output_mode_of(output_mode, sparse)
-    dtype = (INT32 if mode == "int" else site.dtype) if site.is_keras3 else _own_dtype(site)
+    dtype = (
+        (INT32 if mode == "int" else site.dtype) if site.version >= (3, 12) else _own_dtype(site)
+    )
     return encoded(digitize(x, boundaries), mode, len(boundaries.known) + 1, dtype)
 
 

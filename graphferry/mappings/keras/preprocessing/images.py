@@ -7,7 +7,13 @@ from typing import Any
 from graphferry import ops
 from graphferry.graph import Value
 from graphferry.graph.dtypes import is_integer
-from graphferry.mappings.keras.operations.image import as_batch, centre_crop, resize
+from graphferry.mappings.keras.operations.image import (
+    RESIZES_TO_FLOAT,
+    as_batch,
+    aspect_box,
+    centre_crop,
+    resize,
+)
 from graphferry.mappings.keras.preprocessing import preprocessing_layer
 from graphferry.mappings.keras.site import Site
 
@@ -33,7 +39,7 @@ def resizing(
     y = as_batch(lambda x: resize(x, (height, width), *how), x, data_format)
     if not site.is_keras3:
         return site.cast(y)
-    if is_integer(x.dtype) and y.dtype != x.dtype:
+    if is_integer(x.dtype) and y.dtype != x.dtype and site.version >= RESIZES_TO_FLOAT:
         return ops.saturating_cast(ops.rint(y), x.dtype)
     return ops.cast(y, x.dtype)
 
@@ -76,17 +82,25 @@ _PASSING = """Equalization MaxNumBoundingBoxes MixUp RandomBrightness RandomColo
 @preprocessing_layer(*_CASTING.split(), *_PASSING.split(), limits=_TRAINING)
 def augmentation(x: Value, *, site: Site, **for_training: Any) -> Value:
     site.refuse_training()
-    is_kept = site.layer.op in (
-        _PASSING.split() if site.is_keras3 else ("RandomHeight", "RandomWidth")
-    )
-    return x if is_kept else site.cast(x)
+    passing = _PASSING.split() if site.version >= (3, 6) else ["RandomHeight", "RandomWidth"]
+    return x if site.layer.op in passing else site.cast(x)
 
 
-@preprocessing_layer(
-    "RandomCrop", ignores=[*_FOR_BOXES, "data_format", "rng_type"], limits=_TRAINING
-)
-def random_crop(x: Value, *, height: int, width: int, site: Site) -> Value:
+@preprocessing_layer("RandomCrop", ignores=[*_FOR_BOXES, "rng_type"], limits=_TRAINING)
+def random_crop(
+    x: Value, *, height: int, width: int, data_format: str | None = None, site: Site
+) -> Value:
+    """Until Keras 3.8, it gives an image of its size in inference too."""
     site.refuse_training()
-    if site.is_keras3:
+    if site.version >= (3, 8):
         return x
-    return resizing(x, height=height, width=width, crop_to_aspect_ratio=True, site=site)
+
+    def fitted(x: Value) -> Value:
+        if site.version < (3, 6):
+            return resize(x, (height, width), crop_to_aspect_ratio=True)
+        # It starts where the largest box of its aspect ratio does, but cuts out only its own size.
+        box = aspect_box(x, (height, width))
+        top, left = ((ops.size_of(x, axis) - side) // 2 for axis, side in enumerate(box, 1))
+        return resize(x[:, top : top + height, left : left + width], (height, width))
+
+    return site.cast(as_batch(fitted, site.cast(x), data_format))

@@ -112,7 +112,9 @@ _RENAMES = {
 }
 
 
-@keras_layer("TFOpLambda", "SlicingOpLambda", limits="docs/keras.md says which functions.")
+@keras_layer(
+    "TFOpLambda", "SlicingOpLambda", limits="Only the functions that docs/keras.md describes."
+)
 def function_layer(*args: Any, function: str, site: Site, **attrs: Any) -> Any:
     # The call's keywords hide the config's of the same name, such as "dtype".
     own = {key: x for key, x in site.keywords.items() if x is not None and key != "name"}
