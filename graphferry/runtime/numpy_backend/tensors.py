@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -125,7 +126,7 @@ def reduce_sum(binder: Binder, step: Step, x: Array, out: Array) -> Any:
     axes = normalize_axes(step.attrs["axes"], x.ndim)
     if x.dtype not in BLAS_FLOATS or not x.flags.c_contiguous or not axes:
         return NotImplemented
-    before, after = int(np.prod(x.shape[: axes[0]])), int(np.prod(x.shape[axes[-1] + 1 :]))
+    before, after = math.prod(x.shape[: axes[0]]), math.prod(x.shape[axes[-1] + 1 :])
     count = x.size // before // after
     if axes[-1] - axes[0] >= len(axes) or count > _MOST_SUMMED_IN_BLAS:
         return NotImplemented

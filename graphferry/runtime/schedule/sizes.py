@@ -160,7 +160,11 @@ class SizeTable:
     def __init__(self, samples: Sequence[int] = ()) -> None:
         self.guards: dict[Terms, _Guard] = {}
         self.samples = Sizes(list(samples))
-        self.inputs = self._variables(0)
+        variables = self._variables(0)
+        self.inputs = [
+            next(y for y in variables if y.sample == x.sample and y == x) for x in variables
+        ]
+        """Sizes that are equal now, as those of a cache's keys and values, are guarded to stay so."""
         self._definitions: list[tuple[Callable[..., Sequence[int]], tuple[Any, ...]]] = []
         self._derived: dict[Hashable, list[Size]] = {}
 
