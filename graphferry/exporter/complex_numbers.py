@@ -52,11 +52,11 @@ def _rule(
 ) -> Value | Sequence[Value] | None:
     if not any(map(_is_complex, (*inputs, *node.outputs))):
         return None
-    args = [_parts(x, takes_apart) if _is_complex(x) else x for x in inputs]
+    args: list[Any] = [_parts(x, takes_apart) if _is_complex(x) else x for x in inputs]
     if any(x is None for x in args):
         return None
     if node.op is ops.fft:
-        result = _fft(*args, **node.attrs, dtype=fft_dtype)
+        result = _fft(args[0], **node.attrs, dtype=fft_dtype)
     elif node.op in _FORMS:
         result = _FORMS[node.op](*args, **node.attrs)
     elif node.op in _LINEAR or node.op.moves:

@@ -17,7 +17,7 @@ BLURS = pytest.mark.parametrize("blur", [exact, without_sizes])
 # The ops of which some sample needs a later opset, for its strings, optionals, lists or open rank.
 NEED_LATER = {
     20: "add regex_full_match",
-    19: "equals not_equals",
+    19: "equals not_equals find_sorted",
     16: "optional_empty optional_of",
     15: "sum_to_shape gather_nd late_bound reshape squeeze broadcast_to philox "
     "random_uniform random_normal truncated_normal random_integers",

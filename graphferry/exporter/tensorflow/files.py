@@ -96,7 +96,8 @@ def write_ends(
     writer: Writer, exported: Exported, compute: Callable[[], None]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Add the inputs and outputs around the nodes that `compute` adds, and give their tensors."""
-    inputs, outputs = {}, {}
+    inputs: dict[str, str] = {}
+    outputs: dict[str, str] = {}
     # The ends choose their names before any other node does.
     placeholders = [writer.names.claim(name.removesuffix(":0")) for name in exported.inputs]
     groups = [(writer.names.claim(stem), ports) for stem, ports in _by_node([*exported.outputs])]

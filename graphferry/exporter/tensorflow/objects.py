@@ -28,7 +28,8 @@ class Spec(NamedTuple):
 
 class Argument(NamedTuple):
     keyword: str
-    spec: Spec | dict[str, Spec]
+    spec: Any
+    """A `Spec`, or a dictionary of them."""
     default: Array | None = None
 
 
@@ -101,7 +102,7 @@ class ObjectGraph:
         """A `tf.function`, which unlike a concrete function can have defaults."""
         specs = tuple(each.spec for each in arguments)
         self._trace(name, (specs, {}), results, captured)
-        parts = {
+        parts: dict[str, Any] = {
             "args": [each.keyword for each in arguments],
             **dict.fromkeys(["varargs", "varkw"]),
             "defaults": tuple(each.default for each in arguments if each.default is not None),
