@@ -3,12 +3,15 @@
 import itertools
 
 import numpy as np
+import onnx.parser
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from click.testing import CliRunner
 from ml_dtypes import int4
 
 import graphferry as gf
 from graphferry import ops
+from graphferry.cli import main
 from tests.arrays import floats
 
 RESOLVERS = (OpResolverType.AUTO, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
@@ -330,6 +333,18 @@ def test_wide_levels_saturate(export, tmp_path):
     assert end_parameters(tmp_path / "m.tflite") == [(0.5, 0), (0.125, 0)]
 
 
+def test_inputs_stay_if_all_have_defaults(tmp_path):
+    source = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]>'
+        "g (float[2] x) => (float[2] y) <float[2] x = {1, 2}> { y = Neg(x) }"
+    )
+    onnx.save(source, tmp_path / "m.onnx")
+    path = str(tmp_path / "m.tflite")
+    result = CliRunner().invoke(main, ["convert", str(tmp_path / "m.onnx"), "-o", path, "--strict"])
+    assert result.exit_code == 0, result.output
+    assert Interpreter(path).get_signature_runner()(x=np.float32([5, 6]))["y"].tolist() == [-5, -6]
+
+
 def test_equal_weights_are_stored_once(export, tmp_path):
     w = floats(64, 64) / 8
     other = w.copy()
@@ -371,7 +386,8 @@ def test_reading_a_layers_shape_leaves_it_whole(export, is_quantized):
         return rounded(x, STEP) if is_quantized else x
 
     def network(x):
-        y = stored(ops.relu(conv(stored(x), weights(3, 3, 4, 96), strides=2) + floats(96)))
+        bias = ops.dequantize(levels(96, dtype="int32"), np.float32(0.01), np.int32(0))
+        y = stored(ops.relu(conv(stored(x), weights(3, 3, 4, 96), strides=2) + bias))
         return stored(ops.resize(y, ops.shape_of(y)[1:3] * 2, (1, 2)))
 
     operators = export(network, image(2, 4), open_sizes=True, atol=2.01 * STEP)

@@ -64,7 +64,7 @@ def with_late_shapes(graph: Graph) -> Graph:
             (reader,) = readers[old]
             if reader.op not in _FUSIBLE or not _keeps_shape(reader, old):
                 break
-            new = once(reader, [new if x is old else x for x in reader.inputs])
+            new = once(reader, [new if x is old else _as_constant(x) for x in reader.inputs])
             old = reader.outputs[0]
         return ops.shape_of(new)
 
@@ -73,9 +73,15 @@ def with_late_shapes(graph: Graph) -> Graph:
     return rewrite(graph, rule, folds_weights=True)
 
 
+def _as_constant(x: Value) -> Value:
+    """A quantised bias is known, although a node makes it."""
+    return x if x.is_constant else ops.constant(x.known)
+
+
 def _keeps_shape(node: Node, x: Value) -> bool:
     """For an elementwise `node`. A constant would stretch an open size of 1."""
     others = [y for y in node.inputs if y is not x]
-    if x.shape is None or not all(y.is_constant for y in others) or node.attrs.get("block_size"):
+    is_fixed = all(y.is_constant or (y.known is not None and y.rank == 1) for y in others)
+    if x.shape is None or not is_fixed or node.attrs.get("block_size"):
         return False
     return broadcast_shapes(x.shape, *(y.shape for y in others)) == x.shape
