@@ -22,6 +22,7 @@ TO_FIRST, TO_LAST = (-1, 1), (1, -1)
 
 _WINDOWED = (ops.conv, ops.conv_transpose, ops.integer_conv, ops.max_pool, ops.avg_pool)
 _IMAGE_CHANNELS, _MOST_IMAGE_CHANNELS = (1, 3), 4
+_MOST_LISTED = 8
 
 
 class Ends(NamedTuple):
@@ -60,7 +61,8 @@ def end_names(program: Program) -> list[str]:
 
 def _spelled(name: str, program: Program) -> str:
     if (ours := spelling(name, names := end_names(program))) is None:
-        hint = suggestions(name, names)
+        listed = ", ".join(map(repr, names[:_MOST_LISTED])) + ", ..." * bool(names[_MOST_LISTED:])
+        hint = suggestions(name, names) or f" It has {listed}"
         raise GraphFerryError(f"the model has no input or output named {name!r}.{hint}")
     return ours
 

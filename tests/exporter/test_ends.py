@@ -88,7 +88,7 @@ def test_defaults_and_unused_inputs_follow():
     [
         ("--channels-last x", "has its channels last already: that is how a Conv reads it"),
         ("--channels-first x --channels-last x", "both first and last"),
-        ("--channels-first z", "no input or output named 'z'"),
+        ("--channels-first z", "no input or output named 'z'. It has 'x', 'y'"),
         ("--rename x=y", "two ends would have that name"),
         ("--rename x=", "not a name"),
         ("--rename x", "takes NAME=VALUE"),

@@ -93,6 +93,8 @@ def _is_declarable(type: Type) -> bool:
 
 
 def _check_ends(program: Program) -> None:
+    if "" in program.outputs:
+        raise GraphFerryError("an output of a signature needs a name; give it one with rename=")
     for name, x in (*program.input_values.items(), *program.output_values.items()):
         if not _is_passable(x.type):
             raise end_refusal(
