@@ -168,7 +168,7 @@ def _scaled(product: Node) -> Quantized | None:
         return None
     if x.rank is None or x.rank > _MOST_AXES or not (a := _levels(x)) or not (b := _levels(factor)):
         return None
-    scale = np.float32(a.quantization.scale) * factor.known
+    scale = np.array(a.quantization.scale, FLOAT32) * factor.known
     if a.quantization.scale[1:] or not is_moderate(scale):
         return None
     parameters = Quantization.of(scale, a.quantization.zero_point[0])
