@@ -53,6 +53,8 @@ class Attempt:
     options: Options = field(default_factory=Options)
     cuts: tuple[str, ...] = ()
     """Those of the request's inputs that the search has cut, and not the user."""
+    shaped: tuple[str, ...] = ()
+    """Those that it has added only to give them a shape."""
     has_examples: bool = False
     """Whether it holds a type or a value that works, but that only the user can know to be right."""
 
@@ -144,8 +146,9 @@ class Search:
         program = self.source.translate(self.source.explicit(attempt.request))
         read = {*program.graph.outputs, *(x for node in program.graph.nodes for x in node.inputs)}
         unread = [name for name, x in program.input_values.items() if x not in read]
-        if idle := [name for name in attempt.cuts if spelling(name, unread)]:
-            # A later change has made these cuts needless, unless they keep a node from running.
+        added = [*attempt.cuts, *attempt.shaped]
+        if idle := [x for x in attempt.request.inputs if x in added and spelling(x, unread)]:
+            # A later change has made these needless, unless they keep a node from running.
             inputs = {x: spec for x, spec in attempt.request.inputs.items() if x not in idle}
             fewer = replace(attempt, cuts=tuple(x for x in attempt.cuts if x not in idle))
             if way := self._solve(fewer.asking(inputs=inputs)):
@@ -200,7 +203,9 @@ class Search:
                     for x, shape in shapes.items()
                     if isinstance(request.inputs.get(x), TensorType)
                 }
-                yield example.asking(inputs={**request.inputs, **shapes, **typed})
+                shaped = (*attempt.shaped, *(x for x in shapes if x not in request.inputs))
+                inputs = {**request.inputs, **shapes, **typed}
+                yield replace(example, shaped=shaped).asking(inputs=inputs)
 
     def _input_types(self, request: Request) -> dict[str, TensorType]:
         """Of the inputs that are still to be fed, under the names that `request` has for them."""

@@ -137,14 +137,20 @@ def test_a_vocabulary_is_a_hash_table_that_reads_back():
     [
         ("(double[1,32] x)", "a = Exp(x)\n b = Cast<to=1>(a)\n y = MatMul(b, w)", "--cut"),
         ("(bfloat16[1,32] x)", "a = Cast<to=1>(x)\n y = MatMul(a, w)", "--cut a"),
+        (
+            "(double[] x)",
+            "a = Exp(x)\n b = Reshape(a, s)\n c = Cast<to=1>(b)\n y = MatMul(c, w)",
+            "--cut",
+        ),
         ("(float[] x)", "y = MatMul(x, w)", "--shape 'x=?,?'"),
     ],
 )
 def test_a_refusal_prints_a_command_that_works(signature, body, advice):
-    source(f"{signature} => (float[1,32] y)", body, w=floats(32, 32))
+    source(f"{signature} => (float[1,32] y)", body, w=floats(32, 32), s=np.int64([1, 32]))
     told = cli(f"convert m.onnx -o {PATH} --no-verify", 2).stderr.splitlines()
     command = next(line.strip() for line in told if line.strip().startswith("graphferry "))
     assert advice in command
+    assert "--cut" not in command or "x=" not in command
     cli(command.removeprefix("graphferry "), 0)
     Interpreter(PATH).allocate_tensors()
 

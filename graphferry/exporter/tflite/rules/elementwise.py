@@ -265,8 +265,8 @@ def cast(x: Value, dtype: DType) -> Value:
         return ops.cast(ops.cast(x, INT32 if dtype.itemsize < 4 else INT64), dtype)
     require_kernel("CAST", dtype)
     require_kernel("CAST", x.dtype)
-    types = {"in_data_type": to_tensor_type(x.dtype), "out_data_type": to_tensor_type(dtype)}
-    return node("CAST", x, result=TensorType(dtype, x.shape), **types)
+    old, new = to_tensor_type(x.dtype), to_tensor_type(dtype)
+    return node("CAST", x, result=TensorType(dtype, x.shape), in_data_type=old, out_data_type=new)
 
 
 def _from_uint64(bits: Value, dtype: DType) -> Value:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from graphferry import ops
 from graphferry.exporter.targets import Inexpressible, Site, only_if
 from graphferry.exporter.tflite.target import int32_vector, node, to_tflite
@@ -14,7 +16,7 @@ def _drawn(op_type: str, shape: Value, dtype: DType, seed: Seed, *, site: Site) 
     if dtype == FLOAT64:
         raise Inexpressible(f"LiteRT has no {op_type} for float64")
     # Only two zeros stand for no seed.
-    seeds = {"seed": condensed_seed(seed), "seed2": 1} if seed else {}
+    seeds: dict[str, Any] = {"seed": condensed_seed(seed), "seed2": 1} if seed else {}
     draws = node(op_type, int32_vector(shape), result=TensorType(FLOAT32, site.shape), **seeds)
     if op_type == "RANDOM_UNIFORM" and is_narrow_float(dtype):
         # Rounding to nearest would sometimes give 1.
