@@ -34,7 +34,8 @@ def runner(path):
 
 def check(trial, folder, agree=None):
     trial.model.save(path := folder / "model.tflite")
-    results = list(map(runner(path)(trial.feeds).get, trial.model.outputs))
+    feeds = {**trial.model.program.defaults, **trial.feeds}
+    results = list(map(runner(path)(feeds).get, trial.model.outputs))
     expected = trial.expected()
     if trial.is_random:
         assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]

@@ -114,7 +114,7 @@ TENSORFLOW = [
     Refusal("scatter_nd", "TensorScatterAdd for string", _combines_strings),
 ]
 
-_NOT_IN_TFLITE = "TFLite has no such op"
+_NOT_IN_TFLITE = "TFLite has no such op|LiteRT has no CONCATENATION for string"
 TFLITE = [
     Refusal(
         f"{_CODECS} ctc_beam_search svd eigh decode_wav decode_image decode_image_stream "

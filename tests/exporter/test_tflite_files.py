@@ -140,7 +140,7 @@ def test_a_vocabulary_is_a_hash_table_that_reads_back():
         (
             "(double[] x)",
             "a = Exp(x)\n b = Reshape(a, s)\n c = Cast<to=1>(b)\n y = MatMul(c, w)",
-            "--cut",
+            "--shape 'a=",
         ),
         ("(float[] x)", "y = MatMul(x, w)", "--shape 'x=?,?'"),
     ],
@@ -150,9 +150,11 @@ def test_a_refusal_prints_a_command_that_works(signature, body, advice):
     told = cli(f"convert m.onnx -o {PATH} --no-verify", 2).stderr.splitlines()
     command = next(line.strip() for line in told if line.strip().startswith("graphferry "))
     assert advice in command
-    assert "--cut" not in command or "x=" not in command
+    assert ("x=" in command) == ("x=" in advice)
     cli(command.removeprefix("graphferry "), 0)
-    Interpreter(PATH).allocate_tensors()
+    run = Interpreter(PATH).get_signature_runner()
+    feeds = {name: floats(1, 32, dtype=x["dtype"]) for name, x in run.get_input_details().items()}
+    assert run(**feeds)["y"].shape == (1, 32)
 
 
 def test_a_float64_model_is_pointed_to_ferry():

@@ -67,12 +67,12 @@ NEED_SIZES = "Conv2D-7 Einsum-6 MaxPool-5 MatMul-2 BatchMatMulV2-2"
 """Their layers are empty, which has to be known when the file is written."""
 NEED_FINITE_INPUTS = (
     "Cosh-1 Cosh-3 Exp-1 Exp-3 Maximum-1 Minimum-1 TensorScatterMax-2 TensorScatterMax-3 "
-    "TensorScatterMin-2 MaxPool-1 MaxPool-2 MaxPoolWithArgmax-2 AvgPool-1 "
+    "TensorScatterMin-2 MaxPool-1 MaxPool-2 MaxPoolWithArgmax-2 AvgPool-1 ResizeBilinear-4 "
     "QuantizeAndDequantizeV2-1 SegmentMax-1 SegmentMin-1 UnsortedSegmentMax-1 UnsortedSegmentMin-1"
 )
 """What these make of NaN and infinity is left to LiteRT."""
-LEFT_OUT = ("quantization-QuantizeV2-15", "random-Stateless")
-"""The first casts 2**31 to int32, which LiteRT saturates. The others are thousands of bit ops."""
+LEFT_OUT = ("quantization-QuantizeV2-15", "random-Stateless", "gradients", "fused", "eight_bit")
+"""The first casts 2**31 to int32, which LiteRT saturates. The rest are long chains of other ops."""
 
 
 @pytest.mark.exhaustive

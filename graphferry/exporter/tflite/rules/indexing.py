@@ -10,7 +10,7 @@ from graphferry.exporter.targets import MissingKernel, Site
 from graphferry.exporter.tflite.rules.shapes import as_bits, by_position
 from graphferry.exporter.tflite.target import has_kernel, int32, node, to_tflite
 from graphferry.graph import TensorType, Value
-from graphferry.graph.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, is_narrow_float
+from graphferry.graph.dtypes import BOOL, FLOAT32, INT32, INT64, STRING, dtype_name, is_narrow_float
 from graphferry.ops.rules import normalize_axis
 
 _FAR = 2**30
@@ -109,7 +109,7 @@ def gather_nd(x: Value, indices: Value, batch_dims: int, wrap: bool, *, site: Si
 @to_tflite(ops.scatter_nd)
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: str, wrap: bool) -> Value:
     if reduction != "update" and (x.dtype in (BOOL, STRING) or is_narrow_float(x.dtype)):
-        raise MissingKernel("LiteRT combines only numbers in a scatter")
+        raise MissingKernel(f"LiteRT has no scatter that combines {dtype_name(x.dtype)}")
     shape, depth = ops.shape_of(x), ops.size_of(indices, -1)
     rows, count = row_numbers(ops.cast(indices, INT64), shape[:depth])
     rows, width = ops.flatten(int32(rows)), ops.reduce_prod(shape[depth:])
