@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import graphferry as gf
 from graphferry.graph import TensorType
+from tests.arrays import assert_close
 from tests.ops.test_registry import (
     NEED_BLOCK_COUNT,
     exact,
@@ -25,6 +26,17 @@ class Trial(NamedTuple):
     def expected(self):
         """The core's results."""
         return list(self.model.run(self.feeds).values())
+
+    def assert_gives(self, results, agree=None):
+        """`results` are the core's, as `agree` judges if it is given."""
+        expected = self.expected()
+        if self.is_random:
+            assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]
+        elif agree:
+            agree(expected, results)
+        else:
+            for got, want in zip(results, expected, strict=True):
+                assert_close(got, want)
 
 
 def traced(function, *arrays, blur=exact):

@@ -4,7 +4,6 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from graphferry.graph.dtypes import as_array
-from tests.arrays import assert_close
 
 
 def runner(path):
@@ -36,11 +35,4 @@ def check(trial, folder, agree=None):
     trial.model.save(path := folder / "model.tflite")
     feeds = {**trial.model.program.defaults, **trial.feeds}
     results = list(map(runner(path)(feeds).get, trial.model.outputs))
-    expected = trial.expected()
-    if trial.is_random:
-        assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]
-    elif agree:
-        agree(expected, results)
-    else:
-        for got, want in zip(results, expected, strict=True):
-            assert_close(got, want)
+    trial.assert_gives(results, agree)

@@ -42,15 +42,7 @@ def check(trial, folder, agree=None):
         with refused(reason):
             trial.model.save(folder / "model.pb")
         return
-    results = run_in_tensorflow(trial, folder)
-    expected = trial.expected()
-    if trial.is_random:
-        assert [(y.dtype, y.ndim) for y in results] == [(y.dtype, y.ndim) for y in expected]
-    elif agree:
-        agree(expected, results)
-    else:
-        for got, want in zip(results, expected, strict=True):
-            assert_close(got, want)
+    trial.assert_gives(run_in_tensorflow(trial, folder), agree)
 
 
 def up_to_sign(expected, results):
