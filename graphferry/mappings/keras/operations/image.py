@@ -199,7 +199,7 @@ def _filtered(x: Value, kernel: Value, padding: str) -> Value:
 
 def _gaussian(size: tuple[int, int], sigma: tuple[float, float]) -> Value:
     down, across = (
-        ops.softmax(-0.5 * ops.square((ops.float_range(n) - (n - 1) / 2) / spread))
+        ops.softmax(-0.5 * ops.square((ops.float_range(tensor(n)) - (n - 1) / 2) / spread))
         for n, spread in zip(size, sigma, strict=True)
     )
     return (down[:, None] * across)[..., None]

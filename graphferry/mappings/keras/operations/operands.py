@@ -132,7 +132,7 @@ def operation(*names: str, ignores: Sequence[str] = (), limits: str = "") -> Cal
     return register
 
 
-def operations(rows: Mapping[str, Callable[..., Any]], adapt: Callable[..., Any]) -> None:
+def operations(rows: Mapping[str, Any], adapt: Callable[..., Any]) -> None:
     """Register `adapt(function)` for each row, whose key holds one name or several."""
     for names, function in rows.items():
         operation(*names.split())(adapt(function))

@@ -29,7 +29,8 @@ def _mel_filters(bins: int, bands: int, rate: float, lowest: float, highest: flo
     """Triangles that are evenly spaced on the mel scale, as a matrix of [bins, bands]."""
     check_limit("constant_bytes", 8 * bins * bands, "the matrix of mel filters")
     mels = np.log1p(np.linspace(0, rate / 2, bins) / 700)[:, None]
-    edges, step = np.linspace(*np.log1p([lowest / 700, highest / 700]), bands + 2, retstep=True)
+    low, high = np.log1p([lowest / 700, highest / 700])
+    edges, step = np.linspace(low, high, bands + 2, retstep=True)
     return np.maximum(1 - abs(mels - edges[1:-1]) / step, 0) * (mels > 0)
 
 

@@ -75,7 +75,9 @@ def _adapted_boundaries(summary: Array, bins: int) -> Array:
     if len(values) * (step := 1 / bins) < 1:
         return values[:-1]
     totals = weights.cumsum()
-    return np.float32(np.interp(step + np.arange(0, 1, step), totals / totals[-1], values))[:-1]
+    return np.asarray(
+        np.interp(step + np.arange(0, 1, step), totals / totals[-1], values), FLOAT32
+    )[:-1]
 
 
 @preprocessing_layer("Discretization", ignores=["epsilon"], limits=DENSE)

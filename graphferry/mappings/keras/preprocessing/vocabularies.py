@@ -155,7 +155,7 @@ def lookup(
     return table.encoded(table.numbers(x, tokens, unknown), depth)
 
 
-def _tokens(x: Value, split: str | None) -> tuple[Value, Value]:
+def _tokens(x: Value, split: str | None) -> Sequence[Value]:
     """The tokens of all the rows, one after another, and how many each row has."""
     if split is None:
         return ops.flatten(x), ops.broadcast_to(ops.size_of(x, 1), ops.shape_of(x)[:1])

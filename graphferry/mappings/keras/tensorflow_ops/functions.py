@@ -76,7 +76,7 @@ def _reduction(op: Callable[..., Value]) -> Callable[..., Value]:
     return apply
 
 
-for _name, _op in {
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
     "all": ops.reduce_all,
     "any": ops.reduce_any,
     "euclidean_norm": ops.norm2,
@@ -88,7 +88,8 @@ for _name, _op in {
     "std": lambda *args: ops.sqrt(ops.moments(*args)[1]),
     "sum": ops.reduce_sum,
     "variance": lambda *args: ops.moments(*args)[1],
-}.items():
+}
+for _name, _op in _REDUCTIONS.items():
     _function(f"math.reduce_{_name}")(_reduction(_op))
 
 
