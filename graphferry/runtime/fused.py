@@ -39,6 +39,16 @@ def layer(
     return y if high == math.inf else ops.minimum(y, high)
 
 
+@composite("zeroing_attention", is_registered=False)
+def zeroing_attention(q: Value, k: Value, v: Value, /, *mask: Value, scale: float) -> Value:
+    """`attention` with zeros for the weights that are NaN, as PyTorch exports it."""
+    weights = ops.softmax(sum(mask, q @ ops.matrix_transpose(k) * scale))
+    return ops.select(ops.is_nan(weights), 0, weights) @ v
+
+
+ATTENTIONS = (ops.attention, zeroing_attention)
+
+
 class Operation(NamedTuple):
     op: str
     operands: tuple[int, ...]

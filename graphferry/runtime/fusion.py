@@ -10,6 +10,7 @@ from graphferry import ops
 from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.graph.text import logged
+from graphferry.ops.rules import normalize_axes
 from graphferry.passes.affine import is_linear_layer, is_per_channel, unpadded
 from graphferry.passes.patterns import (
     Call,
@@ -21,12 +22,13 @@ from graphferry.passes.patterns import (
     Sole,
     constant,
     number_of,
+    readers_of,
 )
 from graphferry.passes.raising.arithmetic import arithmetic_rules
 from graphferry.runtime import fused
 from graphferry.runtime.schedule.steps import may_fit_buffer
 
-_FUSIONS, _NUMPY_FUSIONS, _NATIVE_FUSIONS = Rules(), Rules(), Rules()
+_FUSIONS, _NUMPY_FUSIONS, _NATIVE_FUSIONS, _AFTER_RAISING = (Rules() for _ in range(4))
 
 
 @logged
@@ -36,7 +38,8 @@ def fuse(graph: Graph, jit: bool = False) -> Graph:
         + _FUSIONS
         + (_NATIVE_FUSIONS if jit else _NUMPY_FUSIONS)
     )
-    return rules.apply(graph, at=_is_fusable, folds_weights=True)
+    graph = rules.apply(graph, at=_is_fusable, folds_weights=True)
+    return _AFTER_RAISING.apply(graph, folds_weights=True)
 
 
 def has_rank(x: Value) -> bool:
@@ -160,3 +163,19 @@ def _gate(found: Match, rewriter: Rewriter) -> Value | None:
 @_FUSIONS.on(Call(ops.pow, "x", 2))
 def _square(found: Match, rewriter: Rewriter) -> Value:
     return rewriter.new(found["x"]) * rewriter.new(found["x"])
+
+
+_ZEROS = Call(ops.reduce_sum, Named("v") * 0, keepdims=True)
+
+
+@_AFTER_RAISING.on(Call(ops.select, Call(ops.is_nan, "y"), _ZEROS, Named("y", Call(ops.attention))))
+def _zeroing_attention(found: Match, rewriter: Rewriter) -> Value | None:
+    attention, total = found["y"].node, found["root"].node.inputs[1].node
+    axes = normalize_axes(total.attrs["axes"], found["v"].ndim)
+    is_whole = attention.inputs[2] is found["v"] and readers_of(found["y"], found) == 2
+    if not is_whole or list(axes) != [found["v"].ndim - 2]:
+        return None
+    inputs, attrs = list(map(rewriter.new, attention.inputs)), {"scale": attention.attrs["scale"]}
+    with current_builder().at(attention.source):
+        node = current_builder().add(fused.zeroing_attention, inputs, attrs, [found["root"].type])
+    return node.outputs[0]

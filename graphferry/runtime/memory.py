@@ -65,8 +65,8 @@ class Memory:
         self.slots = [aligned_bytes(0) for _ in schedule.slots]
         self.addresses = np.zeros(1 + len(self.slots), np.int64)
         """For native code: zero, which absolute addresses are relative to, and that of each slot."""
-        self.fixed_calls: dict[tuple[Step, int], list[Callable[[], Any]]] = {}
-        """Those of the steps that are the same for all shapes, by the number of workers."""
+        self.fixed_calls: dict[tuple[Step, Hashable], list[Callable[[], Any]]] = {}
+        """Those of the steps that are the same for all shapes, for each choice of threads."""
         self._cells: dict[Cell, Place] = {}
         self._scratch: dict[int | None, Scratch] = {}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -80,10 +79,9 @@ class Plan:
             self._bindings.clear()
         elif len(self._bindings) >= MOST_SHAPES:
             del self._bindings[next(iter(self._bindings))]
-        workers, blas_threads = compiled.threads(sizes)
-        binder = self._binder(memory, sizes, workers)
+        binder = self._binder(memory, sizes, threads := compiled.threads(sizes))
         calls = binder.block(compiled.steps)
-        run: Callable[[], None] = partial(_run, calls, blas_threads, memory.size > 2**16)
+        run: Callable[[], None] = partial(_run, calls.__call__, threads.blas, memory.size > 2**16)
         if [step.kernel for step in compiled.steps] == ["native"]:
             (run,) = calls.calls
         binding = _Binding([], [], run, [])
@@ -131,7 +129,10 @@ def _allocate(lend: Callable[..., None], slot: int, shape: Sequence[int], dtype:
 def _run(calls: Callable[[], None], blas_threads: int | None, is_large: bool) -> None:
     if is_large:
         np.setbufsize(UFUNC_BUFFER)  # until the error state is restored
-    with nullcontext() if blas_threads is None else blas_limit(blas_threads):
+    if blas_threads is None:
+        calls()
+        return
+    with blas_limit(blas_threads):
         calls()
 
 

@@ -111,7 +111,9 @@ def check(model, expected, folder, x=X, opset=24):
     session = onnxruntime.InferenceSession(path)
     assert_close(session.run(None, {session.get_inputs()[0].name: x})[0], want, 5e-4)
     assert_close(model(x), want, 5e-4)
-    planned = Counter(node.op.name for node in model.executor.compiled_for([x])[0].graph.walk())
+    planned = Counter(
+        n.op.name.removeprefix("zeroing_") for n in model.executor.compiled_for([x])[0].graph.walk()
+    )
     if x.size:
         assert [planned[op] for op in IN_PLANS] == [expected.get(op, 0) for op in IN_PLANS]
 

@@ -8,13 +8,24 @@ _SMALL_SHARES = [
     (binder, "_LEAST_SHARE", 1),
     (tensors, "_LEAST_SHARED_PASSES", 1),
 ]
+_SMALL_BLOCKS = [
+    (layers, "has_small_products", lambda: True),
+    (layers, "_SMALL_PRODUCT", 2000),
+    (layers, "_MOST_UNPACKED", 1000),
+]
 SHARINGS = {
     "BLAS": [],
-    "rows": [*_SMALL_SHARES, (threads, "_current", lambda: 3), (tiles, "_TILE_ELEMENTS", 200)],
+    "rows": [
+        *_SMALL_SHARES,
+        (threads, "_current", lambda: 3),
+        (tiles, "_TILE_ELEMENTS", 200),
+        *_SMALL_BLOCKS,
+    ],
     "columns": [
         *_SMALL_SHARES,
         (threads, "_current", lambda: 2),
         (layers, "_LEAST_SPARED_WEIGHTS", -(2**62)),
+        *_SMALL_BLOCKS,
     ],
 }
 

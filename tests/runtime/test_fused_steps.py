@@ -209,3 +209,16 @@ def test_a_batch_norm_after_a_dense_layer(sharing, terms):
         return ops.relu((x @ weights(terms, 20) - floats(20)) * floats(20) / 3 + floats(20))
 
     assert check(function, floats(3, terms)) == ["layer"]
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("odd", [0, np.nan])
+def test_attention_that_zeroes_the_weights_of_a_hidden_row(sharing, queries, odd):
+    def function(q, k, v, mask):
+        weights = ops.softmax(q @ ops.matrix_transpose(k) + mask)
+        return ops.select(ops.is_nan(weights), 0, weights) @ v
+
+    v, mask = floats(2, 7, 3), np.zeros((2, queries, 7), "float32")
+    v[0, 2, 1], mask[0, 0] = odd, -np.inf
+    names = check(function, floats(2, queries, 4), floats(2, 7, 4), v, mask)
+    assert names == ["zeroing_attention"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphferry import ops
 from graphferry.graph.dtypes import FLOAT32
+from graphferry.runtime import fused
 from graphferry.runtime.native.code import Number, Pointer, ceil_div, offsets
 from graphferry.runtime.native.commands import Command, KernelCode, Lowering, lowers, padded_loops
 from graphferry.runtime.native.layers import MOST_TERMS
@@ -83,6 +84,8 @@ def attention_kernel(
     shape: Sequence[Number],
     scale: Number,
     scratch: Sequence[tuple[Pointer, Number]],
+    *,
+    zeroes: bool,
 ) -> None:
     """The operands are the queries, the keys, the values, any mask, and the result."""
     (count, length, depth, width), tile = shape, tile_of(code.target, _VECTORS)
@@ -121,7 +124,7 @@ def attention_kernel(
         multiply(q + top * q_pitch, q_pitch, keys, scores, pitch, (rows, depth, length))
         for row in code.range(0, rows):
             biases = [mask + (top + row) * strides[3][0] for mask in masks]
-            _weigh(code, scores + row * pitch, length, scale, biases)
+            _weigh(code, scores + row * pitch, length, scale, biases, zeroes)
         multiply(scores, pitch, values, y + top * y_pitch, y_pitch, (rows, length, width))
 
 
@@ -134,6 +137,8 @@ def single_query_kernel(
     shape: Sequence[Number],
     scale: Number,
     scratch: tuple[Pointer, Number],
+    *,
+    zeroes: bool,
 ) -> None:
     """Attention as in generating text. Each key and value is read once, so none is packed."""
     (_, length, depth, width), scores, lanes = shape, code.own(scratch), code.lanes
@@ -146,7 +151,7 @@ def single_query_kernel(
         q, k, v, *masks, y = (x + corner for x, corner in zip(operands, corners, strict=True))
         for key in code.range(0, length):
             scores[key] = folded_row(code, depth, operator.add, 0, product_with_key)
-        _weigh(code, scores, length, scale, masks)
+        _weigh(code, scores, length, scale, masks, zeroes)
         for column in code.range(0, width, _VECTORS * lanes):
             starts = [column + vector * lanes for vector in range(_VECTORS)]
             parts = [(at, code.mask(width - at), code.variable(0, FLOAT32, lanes)) for at in starts]
@@ -159,7 +164,12 @@ def single_query_kernel(
 
 
 def _weigh(
-    code: KernelCode, row: Pointer, length: Number, scale: Number, biases: Sequence[Pointer]
+    code: KernelCode,
+    row: Pointer,
+    length: Number,
+    scale: Number,
+    biases: Sequence[Pointer],
+    zeroes: bool,
 ) -> None:
     """Turn a row of scores into weights."""
 
@@ -168,9 +178,13 @@ def _weigh(
         return sum(added, (row + at).load(code.lanes, mask) * scale)
 
     softmax_row(code, row, length, score)
+    if zeroes:
+        with code.when(row[0] != row[0]):  # A row is all NaN, or has none.
+            for at in code.range(0, length):
+                row[at] = 0
 
 
-@lowers(ops.attention)
+@lowers(*fused.ATTENTIONS)
 def attention(
     lowering: Lowering, step: Step, q: View, k: View, v: View, *others: View
 ) -> Command | None:
@@ -184,11 +198,12 @@ def attention(
         (views, *_batches(views), shape, float(step.attrs["scale"])),
         product(y.shape[:-2]),
     )
+    settings = {"zeroes": step.kernel is fused.zeroing_attention}
     if count == 1 and k.strides[-1] == v.strides[-1] == 1:
         row, nanoseconds = lowering.scratch(FLOAT32, length), heads * length * (depth + width) // 16
-        return Command(single_query_kernel, (*args, row), nanoseconds)
+        return Command(single_query_kernel, (*args, row), nanoseconds, settings)
     panel = tile_of(lowering.target, _VECTORS).width
     sizes = (length + panel) * depth, (width + panel) * length, (length + panel) * _QUERIES
     scratch = tuple(lowering.scratch(FLOAT32, size) for size in sizes)
     nanoseconds = heads * (count + 16) * length * (depth + width + 16) // 64
-    return Command(attention_kernel, (*args, scratch), nanoseconds)
+    return Command(attention_kernel, (*args, scratch), nanoseconds, settings)

@@ -17,6 +17,7 @@ from graphferry.graph.dtypes import Array, DType
 from graphferry.graph.interpreter import run_node
 from graphferry.runtime.memory import Memory, Place
 from graphferry.runtime.numpy_backend.calls import WORKERS, Call, Calls
+from graphferry.runtime.numpy_backend.threads import Threads
 from graphferry.runtime.schedule.sizes import Sizes
 from graphferry.runtime.schedule.steps import Operand, Step
 
@@ -42,8 +43,8 @@ def emits(*kernels: Op | str) -> Callable[[F], F]:
 class Binder:
     """What emitters work with. Its methods run for each new shape; only the calls run on data."""
 
-    def __init__(self, memory: Memory, sizes: Sizes, workers: int) -> None:
-        self.memory, self.sizes, self.workers = memory, sizes, workers
+    def __init__(self, memory: Memory, sizes: Sizes, threads: Threads) -> None:
+        self.memory, self.sizes, self.threads = memory, sizes, threads
         self._calls: list[Call] = []
         self._scratch = memory.scratch(None)
 
@@ -53,10 +54,16 @@ class Binder:
     def block(self, steps: Sequence[Step]) -> Calls:
         block = Calls()
         for step in steps:
-            calls = self.memory.fixed_calls.get((step, self.workers))
+            calls = self.memory.fixed_calls.get((step, self.threads))
             calls = self.bind(step) if calls is None else calls
             block.calls += calls
             block.nodes += [step.node] * len(calls)
+        return block
+
+    def loop_block(self, steps: Sequence[Step]) -> Calls:
+        """Workers run only where the products in loops are too small to share."""
+        outer, self.threads = self.threads, self.threads._replace(workers=1)
+        block, self.threads = self.block(steps), outer
         return block
 
     def bind(self, step: Step) -> list[Call]:
@@ -72,7 +79,7 @@ class Binder:
             raise (at_node(*step.node.origin, error) if step.node else error) from error
         calls, self._calls = self._calls, outer
         if step.is_fixed:
-            self.memory.fixed_calls[step, self.workers] = calls
+            self.memory.fixed_calls[step, self.threads] = calls
         return calls
 
     def call(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> None:
@@ -111,7 +118,7 @@ class Binder:
         counts the elements that they pass over.
         """
         units = -(-count // multiple)
-        if (parts := min(self.workers, units, work // _LEAST_SHARE)) <= 1:
+        if (parts := min(self.threads.workers, units, work // _LEAST_SHARE)) <= 1:
             yield slice(0, count)
             return
         cuts = [min(-(-units * part // parts) * multiple, count) for part in range(parts + 1)]

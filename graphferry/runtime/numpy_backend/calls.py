@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
+import time
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,6 +20,7 @@ from graphferry.graph import Node
 Call = Callable[[], Any]
 UFUNC_BUFFER = 256
 """NumPy copies any row shorter than its buffer when it broadcasts, which the default makes slow."""
+_SPIN_SECONDS, _SPIN_DATA = 3e-4, bytes(2**15)
 
 
 class Calls:
@@ -62,8 +65,16 @@ class _Workers:
             if (share := _take(pending)) is not None:
                 awaited -= 1
         for _ in range(awaited):
-            if error := outcomes.get():
+            if error := _next_of(outcomes):
                 raise error
+
+
+def _next_of(queue: SimpleQueue[Any]) -> Any:
+    """Waking a thread takes as long as a small step, so it stays awake for a moment first."""
+    end = time.perf_counter() + _SPIN_SECONDS
+    while queue.empty() and time.perf_counter() < end:
+        zlib.crc32(_SPIN_DATA)  # A few microseconds without the GIL.
+    return queue.get()
 
 
 def _take(pending: deque[Sequence[Call]]) -> Sequence[Call] | None:
@@ -76,7 +87,7 @@ def _serve(inbox: SimpleQueue[Any]) -> None:
     np.seterr(all="ignore")
     np.setbufsize(UFUNC_BUFFER)
     while True:
-        _help(*inbox.get())  # In a function of its own, so that no buffer is held while waiting.
+        _help(*_next_of(inbox))  # In a function of its own, so that no buffer is held meanwhile.
 
 
 def _help(pending: deque[Sequence[Call]], outcomes: SimpleQueue[Any]) -> None:

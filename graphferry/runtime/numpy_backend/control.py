@@ -37,7 +37,7 @@ def conditional(binder: Binder, step: Step, predicate: Place, *results: Place) -
 def loop(binder: Binder, step: Step, *places: Place) -> None:
     assert step.node is not None
     *current, verdict = places[: len(step.reads)]
-    (test, advance), regions = map(binder.block, step.blocks), step.node.regions
+    (test, advance), regions = map(binder.loop_block, step.blocks), step.node.regions
 
     def run() -> None:
         with LoopGuard(lambda: [place.data for place in current], regions) as guard:
@@ -61,7 +61,7 @@ def scan(binder: Binder, step: Step, *places: Place) -> None:
     rows = zip(stacked, body.graph.outputs[len(body.state) :], strict=True)
     # Rows go straight into an output that has a buffer. In a cell, they are collected first.
     collected = [(y, row.tensor) for y, row in rows if y.is_cell]
-    advance, reverse = binder.block(step.blocks[0]), step.attrs["reverse"]
+    advance, reverse = binder.loop_block(step.blocks[0]), step.attrs["reverse"]
 
     def run() -> None:
         for y, _ in collected:

@@ -16,12 +16,14 @@ from graphferry.runtime.memory import derived
 from graphferry.runtime.numpy_backend.binder import Binder, emits
 from graphferry.runtime.numpy_backend.epilogue import EVERY, Epilogue, long_rows
 from graphferry.runtime.numpy_backend.tensors import BLAS_FLOATS
+from graphferry.runtime.numpy_backend.threads import has_small_products
 from graphferry.runtime.numpy_backend.tiles import Tile, padded_part, tiles
 from graphferry.runtime.schedule.steps import Step
 
 _MULTIPLICATIONS_PER_PASS = 8
 """What BLAS does in the time that NumPy takes over one element."""
 _LEAST_SPARED_WEIGHTS = 2**17
+_SMALL_PRODUCT, _MOST_UNPACKED = 10**6, 2**16
 
 
 @emits(fused.layer)
@@ -46,7 +48,17 @@ def layer(binder: Binder, step: Step, x: Array, weights: Array, bias: Array, *re
 def _prefers_columns(binder: Binder, out: Array, terms: int) -> bool:
     """Each thread takes its own part of the larger operand, and reads all of the other."""
     width = out.shape[-1]
-    return binder.workers > 1 and terms * (width - out.size // width) > _LEAST_SPARED_WEIGHTS
+    return (
+        binder.threads.workers > 1 and terms * (width - out.size // width) > _LEAST_SPARED_WEIGHTS
+    )
+
+
+def _block_rows(binder: Binder, count: int, matrix: Array) -> int:
+    """Small weights stay in the cache, so that blocks of rows beat one product by up to half."""
+    blocks = -(-count // (_SMALL_PRODUCT // min(matrix.size, _MOST_UNPACKED)))
+    suits = matrix.size <= _MOST_UNPACKED and matrix.strides[1] == matrix.itemsize == 4
+    is_faster = suits and blocks > 1 and binder.threads.blas == 1 and has_small_products()
+    return -(-count // blocks) if is_faster else 0
 
 
 def _multiply(
@@ -58,18 +70,26 @@ def _multiply(
     columns: slice = EVERY,
 ) -> None:
     sums, matrix = epilogue.accumulator(tile, columns), matrix[:, columns]
-    # `dot` costs less to call, but clears its output first.
-    is_small = sums.size < 4096 and sums.flags.c_contiguous and matrix.flags.forc
-    # With one term, it skips a factor of zero, and so loses NaN.
-    product = np.ndarray.dot if is_small and len(matrix) > 1 else np.matmul
-    binder.call(product, x.reshape(-1, len(matrix)), matrix, sums)
+    x, done = x.reshape(-1, len(matrix)), 0
+    if rows := _block_rows(binder, len(x), matrix):
+        done = len(x) // rows * rows
+        blocks, results = (a[:done].reshape((-1, rows, a.shape[1]), copy=False) for a in (x, sums))
+        binder.call(np.matmul, blocks, matrix, results)
+    if done < len(x):
+        # `dot` costs less to call, but clears its output first.
+        is_small = sums.size < 4096 and sums.flags.c_contiguous and matrix.flags.forc
+        # With one term, it skips a factor of zero, and so loses NaN.
+        product = np.ndarray.dot if is_small and len(matrix) > 1 else np.matmul
+        binder.call(product, x[done:], matrix, sums[done:])
     epilogue.finish(sums, tile, columns)
 
 
 def _dense(binder: Binder, x: Array, matrix: Array, epilogue: Epilogue) -> None:
     out, (terms, width) = epilogue.out, matrix.shape
     work = out.size * terms // _MULTIPLICATIONS_PER_PASS
-    if _prefers_columns(binder, out, terms):
+    if out.size == width and matrix.flags.c_contiguous and _prefers_columns(binder, out, terms):
+        _single_row(binder, x.reshape(1, terms), matrix, epilogue)
+    elif _prefers_columns(binder, out, terms):
         for columns in binder.shares(width, work + matrix.size, multiple=16):
             _multiply(binder, x, matrix, epilogue, (), columns)
     elif epilogue.is_padded:
@@ -79,6 +99,18 @@ def _dense(binder: Binder, x: Array, matrix: Array, epilogue: Epilogue) -> None:
         epilogue.flatten()
         for rows in binder.shares(len(epilogue.out), work):
             _multiply(binder, x.reshape(-1, terms)[rows], matrix, epilogue, (rows,))
+
+
+def _single_row(binder: Binder, x: Array, matrix: Array, epilogue: Epilogue) -> None:
+    """Its time goes into reading the weights, which is fastest if each thread reads them in order."""
+    sums, parts = epilogue.accumulator(()), []
+    spare = binder.scratch((binder.threads.workers, *sums.shape), sums.dtype)
+    for terms in binder.shares(len(matrix), matrix.size, multiple=16):
+        parts.append(spare[len(parts)] if parts else sums)
+        binder.call(np.matmul, x[:, terms], matrix[terms], parts[-1])
+    for part in parts[1:]:
+        binder.ufunc(np.add, sums, part, sums)
+    epilogue.finish(sums, ())
 
 
 def _convolution(

@@ -34,7 +34,7 @@ def matching_parts(
     The cut is along the first axis that is long enough, and not among the last `whole`.
     """
     axis = next((a - out.ndim for a in range(out.ndim - whole) if out.shape[a] > 1), None)
-    if axis is None or binder.workers == 1 or out.size * passes < _LEAST_SHARED_PASSES:
+    if axis is None or binder.threads.workers == 1 or out.size * passes < _LEAST_SHARED_PASSES:
         yield [*inputs, out]
         return
     for share in binder.shares(out.shape[axis], out.size * passes):

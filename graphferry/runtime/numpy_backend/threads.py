@@ -23,7 +23,7 @@ _BLAS_THREADED = 2**18
 """OpenBLAS shares a product of this many multiplications among its threads."""
 _WORTH_BLAS_THREADS = 2**23
 """A smaller product gains little by them, and on a busy machine waits for them many times over."""
-_SHARED = (fused.layer, ops.attention)
+_SHARED = (fused.layer, *fused.ATTENTIONS)
 _PRODUCTS = (*_SHARED, ops.matmul, ops.conv, ops.conv_transpose, ops.conv_filter_grad)
 
 
@@ -52,7 +52,8 @@ class ThreadChoice:
             return Threads(1, self._threads)
         shared, others, repeated = sizes((self._shared, self._others, self._repeated))
         is_large = sum(shared) >= max(_LEAST_SHARED_WORK, 8 * sum(others))
-        if is_large and not repeated and _has_one_blas_setting():
+        has_small_loops = max(repeated, default=0) < _WORTH_BLAS_THREADS
+        if is_large and has_small_loops and _has_one_blas_setting():
             count = thread_count(self._threads)
             return Threads(count, 1) if count <= _MOST_WORKERS else Threads(1, self._threads)
         largest = max(shared + others, default=0)
@@ -64,7 +65,7 @@ def _work(step: Step) -> Any:
     a, b, y = (x for x in (*step.reads[:2], *step.writes) if isinstance(x, View))
     if step.kernel is fused.layer:
         return y.size * (b.size // b.shape[-1])
-    if step.kernel is ops.attention:
+    if step.kernel in fused.ATTENTIONS:
         return 2 * y.size * b.shape[-2]
     if step.kernel is ops.matmul:
         return y.size * a.shape[-1]
@@ -93,6 +94,13 @@ def thread_count(threads: int | None) -> int:
     with _lock:
         count = _limits[0][0] if _limits else _current()
     return min(count, threads or count)
+
+
+@cache
+def has_small_products() -> bool:
+    """Whether BLAS has kernels for up to a million multiplications, which pack neither operand."""
+    kinds = {getattr(library, "architecture", "") for library in _blas().lib_controllers}
+    return bool(kinds) and kinds <= {"SkylakeX", "Cooperlake", "SapphireRapids"}
 
 
 def _has_one_blas_setting() -> bool:

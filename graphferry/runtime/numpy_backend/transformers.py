@@ -8,6 +8,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph.dtypes import Array
+from graphferry.runtime import fused
 from graphferry.runtime.numpy_backend.binder import Binder, emits
 from graphferry.runtime.numpy_backend.tensors import matching_parts
 from graphferry.runtime.schedule.steps import Step
@@ -70,7 +71,7 @@ def _gelu_calls(
     binder.ufunc(np.divide, x, series, out)
 
 
-@emits(ops.attention)
+@emits(*fused.ATTENTIONS)
 def attention(binder: Binder, step: Step, *arrays: Array) -> None:
     *inputs, result = arrays
     inputs[1] = inputs[1].swapaxes(-1, -2)
@@ -86,7 +87,8 @@ def attention(binder: Binder, step: Step, *arrays: Array) -> None:
                 shapes = q[rows].shape, *((*out[rows].shape[:-1], n) for n in (len(ones), 1))
                 scaled, scores, totals = (binder.scratch(shape, q.dtype) for shape in shapes)
                 binder.ufunc(np.multiply, q[rows], step.attrs["scale"], scaled)
-                binder.call(_attend, scaled, k, v, scores, ones, totals, out[rows], *masks)
+                args = scaled, k, v, scores, ones, totals, out[rows], *masks
+                binder.call(_attend, *args, zeroes=step.kernel is fused.zeroing_attention)
 
 
 def _attend(
@@ -98,6 +100,7 @@ def _attend(
     totals: Array,
     out: Array,
     *mask: Array,
+    zeroes: bool,
 ) -> None:
     np.matmul(q, k, scores)
     for bias in filter(np.any, mask):
@@ -110,4 +113,5 @@ def _attend(
         np.divide(out, totals, out)
         if np.isfinite(out).all():
             return
-    out[...] = ops.softmax.function(q @ k + sum(mask)) @ v
+    weights = ops.softmax.function(q @ k + sum(mask))
+    out[...] = (np.nan_to_num(weights) if zeroes else weights) @ v

@@ -134,6 +134,7 @@ def scan(scheduler: Scheduler, node: Node, *inputs: Operand) -> list[Operand]:
     counters = [View.new(index.dtype, ()) for index in indices]
     count, carried = _steps(inputs[0], xs), len(body.state)
     stacked: list[Operand] = []
+    unread = scheduler.unread_outputs()
 
     def schedule_body(state: list[Operand]) -> list[Operand]:
         rows = [
@@ -148,6 +149,9 @@ def scan(scheduler: Scheduler, node: Node, *inputs: Operand) -> list[Operand]:
         outputs = scheduler.block(graph, arguments)
         stacked.clear()
         for y, row in zip(node.outputs[carried:], outputs[carried:], strict=True):
+            if y in unread:
+                stacked.append(View.new(y.dtype, (1,)))  # Nothing is put in it.
+                continue
             if count is not None and isinstance(row, View):
                 stacked.append(View.new(y.dtype, (count, *row.shape)))
             else:

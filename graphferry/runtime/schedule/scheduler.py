@@ -91,6 +91,9 @@ class Scheduler:
             return None
         return [View.new(y.dtype, shape) for y, shape in zip(node.outputs, shapes, strict=True)]
 
+    def unread_outputs(self) -> set[Value]:
+        return {value for value in self._finished if value.node is self.node}
+
     def is_last_reader(self, value: Value) -> bool:
         """Whether nothing after the current node reads `value`, under any name."""
         if value not in self._finished:

@@ -15,6 +15,7 @@ from graphferry.graph import Builder, Node, Op, TensorType, Value, constant
 from graphferry.graph.dtypes import BOOL, INT32, INT64, Array, DType
 from graphferry.graph.interpreter import call_kernel
 from graphferry.ops.rules import normalize_axes, normalize_axis
+from graphferry.runtime.fused import ATTENTIONS
 from graphferry.runtime.schedule.sizes import Size, SizeTable, is_symbolic
 from graphferry.runtime.schedule.steps import (
     Extents,
@@ -102,14 +103,14 @@ def _range_shape(*bounds: View) -> Extents | None:
 _SHAPE_RULES: dict[Op, Callable[..., Extents | None]] = {
     **dict.fromkeys(ROW_OPS, _row_shape),
     **dict.fromkeys((ops.reduce_sum, ops.reduce_max, ops.reduce_min), _reduced_shape),
-    ops.attention: _attention_shape,
+    **dict.fromkeys(ATTENTIONS, _attention_shape),
     ops.matmul: _matmul_shape,
     ops.gather: _gather_shape,
     ops.gather_nd: _gather_nd_shape,
     ops.arange: _range_shape,
 }
 """For the usual forms of the usual ops, so that a new shape need not call their type rules."""
-_FIT_BY_RULE = (*ROW_OPS, ops.attention)
+_FIT_BY_RULE = (*ROW_OPS, *ATTENTIONS)
 """Their steps take only the operands that their shape rule accepts."""
 
 
