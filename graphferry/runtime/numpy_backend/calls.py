@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -21,6 +22,8 @@ Call = Callable[[], Any]
 UFUNC_BUFFER = 256
 """NumPy copies any row shorter than its buffer when it broadcasts, which the default makes slow."""
 _SPIN_SECONDS, _SPIN_DATA = 3e-4, bytes(2**15)
+_STALL_SECONDS, _IDLE_STALLS = 1e-3, 10
+"""After such a wait for the workers, callers do without them for so many times as long."""
 
 
 class Calls:
@@ -48,25 +51,30 @@ class _Workers:
 
     def reset(self) -> None:
         self._inbox = SimpleQueue[tuple[deque[Sequence[Call]], SimpleQueue[Any]]]()
-        self._count = 0
+        self._count, self._idle_until = 0, -math.inf
 
     def run(self, first: Sequence[Call], *others: Sequence[Call]) -> None:
         """The caller runs the first share, and then any that no worker has begun."""
-        while self._count < len(others):
-            self._count += 1
-            threading.Thread(target=_serve, args=[self._inbox], daemon=True).start()
         pending, outcomes, awaited = deque(others), SimpleQueue[Any](), len(others)
-        for _ in others:
-            self._inbox.put((pending, outcomes))
+        if (start := time.perf_counter()) > self._idle_until:
+            while self._count < len(others):
+                self._count += 1
+                threading.Thread(target=_serve, args=[self._inbox], daemon=True).start()
+            for _ in others:
+                self._inbox.put((pending, outcomes))
         share: Sequence[Call] | None = first
         while share is not None:
             for call in share:
                 call()
             if (share := _take(pending)) is not None:
                 awaited -= 1
+        done = time.perf_counter()
         for _ in range(awaited):
             if error := _next_of(outcomes):
                 raise error
+        # On a busy machine a worker loses its core in the middle of a share.
+        if (waited := time.perf_counter() - done) > done - start + _STALL_SECONDS:
+            self._idle_until = done + _IDLE_STALLS * waited
 
 
 def _next_of(queue: SimpleQueue[Any]) -> Any:
