@@ -230,7 +230,7 @@ register(
     Format(
         "tflite",
         [".tflite"],
-        lambda head: head[4:8] == b"TFL3",
+        lambda head: head[3:8] == b"\0TFL3",
         Lazy("importer.tflite.source:TfliteSource"),
         references=[
             Reference(

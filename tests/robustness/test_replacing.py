@@ -63,7 +63,7 @@ def large(monkeypatch):
 def test_a_folder_with_other_files_is_not_replaced(file, is_model, tmp_path):
     if is_model:
         save_folder("out")
-        Path("out/variables").rmdir()
+        shutil.rmtree("out/variables")
     put(f"out/{file}")
     before = contents(tmp_path)
     with pytest.raises(gf.GraphFerryError, match="holds other files"):
@@ -86,7 +86,8 @@ def test_an_old_saved_model_is_replaced_with_its_variables_and_assets():
     Path("out").chmod(0o750)
     Path("out/saved_model.pb").chmod(0o640)
     save_folder("out")
-    assert set(contents(Path("out"))) == {"saved_model.pb", "variables"}
+    save_folder("new")
+    assert contents(Path("out")) == contents(Path("new"))
     assert (mode("out"), mode("out/saved_model.pb")) == (0o750, 0o640)
 
 
