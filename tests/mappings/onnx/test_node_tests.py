@@ -18,7 +18,7 @@ from graphferry.mappings import onnx_table
 KNOWN_FAILURES = {
     r"test_bernoulli.*": "the expected values are one particular random draw",
     r"test_training_dropout(_default)?(_mask)?": "the expected values are one particular random draw",
-    r"test_logsoftmax_small_.*_expanded(_ver18)?": "the expansion loses a tiny term beside 1",
+    r"test_logsoftmax_small_.*_float16_.*_expanded(_ver18)?": "the expansion loses a tiny term",
 }
 """By pattern, with reasons. A listed test must run and give other values."""
 
