@@ -1,4 +1,4 @@
-"""Run, convert and check TensorFlow and ONNX models, without TensorFlow."""
+"""Run, convert and check TensorFlow, Keras, TFLite and ONNX models, without TensorFlow."""
 
 from __future__ import annotations
 

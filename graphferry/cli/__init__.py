@@ -81,7 +81,7 @@ def _explained(error: BaseException) -> tuple[str, int]:
 @click.version_option(package_name="graphferry")
 @debug_option
 def main() -> None:
-    """Run, convert and check TensorFlow and ONNX models, without TensorFlow.
+    """Run, convert and check TensorFlow, Keras, TFLite and ONNX models, without TensorFlow.
 
     Start with `graphferry inspect MODEL`.
     Exit status: 0 done, 1 results differ, 2 refused or misused, 70 a bug in graphferry.

@@ -1,4 +1,4 @@
-"""Look-ups between graphferry's op names and those of TensorFlow and ONNX.
+"""Look-ups between graphferry's op names and those of the source formats.
 
 A look-up raises `NoOpNameFoundException` where there is no one-to-one name.
 """

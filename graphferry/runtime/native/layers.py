@@ -65,6 +65,9 @@ def layer_kernel(
                 listed.set(top)
         # Each tile prefetches its share of the next panel.
         pace = ceil_div(code.number(tile.width * BYTES_PER_TERM), height)
+        pace = (count == 1).select(
+            0, pace
+        )  # One row reads all weights in order, which needs no hint.
         bottom = (last * tile.rows).smaller(count - top)
         for rows in tiles.row_tiles(code, tile, first * tile.rows, bottom):
             inputs = [x + (starts[row] if windows else (top + row) * terms) for row in rows]

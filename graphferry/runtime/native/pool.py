@@ -15,7 +15,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphferry.graph.dtypes import INT64, aligned_bytes
+from graphferry.graph.dtypes import INT64, Array, aligned_bytes
 from graphferry.runtime.native.code import POINTER, VOID, WORD, Code, Number, Pointer
 from graphferry.runtime.native.commands import KERNEL_TYPE
 from graphferry.runtime.native.library import address_of
@@ -25,6 +25,8 @@ MOST_THREADS = 256
 _PARTS_PER_THREAD = 4
 _PART_NANOSECONDS = 4000
 """Less work than this is not worth handing to another thread."""
+_WAKING_NANOSECONDS = 100_000
+"""A run with less work to share gains less by the other threads than it costs to wake them."""
 _SPINS = 10_000
 """A thread looks so often for what it awaits, about a fifth of a millisecond, before it sleeps."""
 
@@ -112,6 +114,12 @@ class _PoolCode:
             self.code.call("llvm.aarch64.isb", VOID, ir.IntType(32)(15))
         elif self.code.target.has("sse2"):
             self.code.call("llvm.x86.sse2.pause", VOID)
+
+
+def is_worth_waking(nanoseconds: Array, repeats: Array) -> bool:
+    """Whether to use the pool for kernels that take so long, and are each run so often."""
+    shared = nanoseconds * (nanoseconds >= 2 * _PART_NANOSECONDS)
+    return bool(shared.dot(repeats.astype(float)) >= _WAKING_NANOSECONDS)
 
 
 def run_shared(

@@ -1,6 +1,6 @@
 """A run of native steps as a table of words, which one call executes without the GIL.
 
-An entry is `kernel, length, nanoseconds, threads, *arguments`. Two kinds are followed by their blocks:
+An entry is `kernel, length, nanoseconds, *arguments`. Two kinds are followed by their blocks:
 
     _LOOP, length, steps, is_reversed, slot and offset of the counter
     _BRANCH, length, length up to the second branch, 0, slot and offset of the predicate
@@ -24,15 +24,15 @@ from graphferry.runtime.memory import Memory
 from graphferry.runtime.native.code import POINTER, WORD, Code, Number, Pointer
 from graphferry.runtime.native.commands import flattened
 from graphferry.runtime.native.library import address_of
-from graphferry.runtime.native.pool import POOL, run_shared
+from graphferry.runtime.native.pool import POOL, is_worth_waking, run_shared
 from graphferry.runtime.native.target import Target, host
 from graphferry.runtime.numpy_backend.binder import Binder, emits
 from graphferry.runtime.schedule.sizes import Extent, Sizes, SizeVector
 from graphferry.runtime.schedule.steps import Step, View
 
 _LOOP, _BRANCH = 0, 1
-_HEADER, _BLOCK_HEADER = 3, 6
-"""A table begins with its length, the address of the slots' addresses, and that of the pool."""
+_HEADER, _BLOCK_HEADER = 4, 6
+"""A table begins with its length, the address of the slots' addresses, that of the pool, and its threads."""
 
 
 class Table:
@@ -43,28 +43,33 @@ class Table:
         self._words: list[Extent] = [0] * _HEADER
         self._computed: list[tuple[int, View]] = []
         """The places of the addresses of the tensors that are computed from open sizes."""
-        self._add(steps)
+        self._entries: list[int] = []
+        self._repeats: list[Extent] = []
+        self._add(steps, 1)
         self._words[0] = len(self._words)
+        self._costs_at, self._runs = np.array(self._entries, np.intp) + 2, SizeVector(self._repeats)
         self._vector = SizeVector(self._words)
         del self._words
 
-    def _add(self, steps: Sequence[Step]) -> None:
+    def _add(self, steps: Sequence[Step], repeats: Extent) -> None:
         for step in steps:
             start, command = len(self._words), step.command
             self.steps_at[start] = step
             if step.kernel == "if":
                 self._words += [_BRANCH, 0, 0, 0]
                 self._add_argument(step.reads[0])
-                self._add(step.blocks[0])
+                self._add(step.blocks[0], repeats)
                 self._words[start + 2] = len(self._words) - start
-                self._add(step.blocks[1])
+                self._add(step.blocks[1], repeats)
             elif step.kernel == "scan":
                 self._words += [_LOOP, 0, step.attrs["steps"], int(step.attrs["reverse"])]
                 self._add_argument(step.writes[0])
-                self._add(step.blocks[0])
+                self._add(step.blocks[0], repeats * step.attrs["steps"])
             else:
                 kernel = address_of(command.identity, command.write, self._target)
-                self._words += [kernel, 0, command.nanoseconds, self.threads]
+                self._words += [kernel, 0, command.nanoseconds]
+                self._entries.append(start)
+                self._repeats.append(repeats)
                 for arg in flattened(command.args):
                     self._add_argument(arg)
             self._words[start + 1] = len(self._words) - start
@@ -85,7 +90,8 @@ class Table:
     def filled(self, memory: Memory, sizes: Sizes) -> tuple[Array, list[Array]]:
         """Its words for these sizes, and the arrays that those refer to."""
         words = self._vector(sizes)
-        words[1:_HEADER] = memory.addresses.ctypes.data, POOL.address
+        threads = self.threads if is_worth_waking(words[self._costs_at], self._runs(sizes)) else 1
+        words[1:_HEADER] = memory.addresses.ctypes.data, POOL.address, threads
         arrays = [memory.array(view, sizes) for _, view in self._computed]
         for (at, _), array in zip(self._computed, arrays, strict=True):
             words[at] += array.ctypes.data
@@ -126,10 +132,10 @@ def write_driver(module: ir.Module, name: str, target: Target) -> None:
         with code.when((kind != _LOOP) & (kind != _BRANCH)):
             job = (
                 kind,
-                Number(code, code.builder.ptrtoint((entry + 4).value, WORD), INT64),
+                Number(code, code.builder.ptrtoint((entry + 3).value, WORD), INT64),
                 table[1],
             )
-            with code.when(run_shared(code, code.pointer(table[2]), job, entry[2], entry[3]) != 0):
+            with code.when(run_shared(code, code.pointer(table[2]), job, entry[2], table[3]) != 0):
                 code.builder.ret(at.get().value)
         at.set(end)
     code.builder.ret(WORD(0))
@@ -151,12 +157,13 @@ def native(binder: Binder, step: Step) -> None:
     table: Table = step.attrs["table"]
     memory, sizes = binder.memory, binder.sizes
     words, arrays = table.filled(memory, sizes)
+    threads = words[_HEADER - 1].item()
     loops = [(loop, sizes(iterations)) for loop, iterations in table.loops]
     driver, address, slots = _driver(), ctypes.c_void_p(words.ctypes.data), memory.slots
 
     def run(*kept_alive: Any) -> None:
-        if POOL.threads < table.threads:
-            POOL.grow(table.threads)
+        if POOL.threads < threads:
+            POOL.grow(threads)
         for loop, iterations in loops:
             try:
                 count_iterations(iterations)
