@@ -32,7 +32,7 @@ from graphferry.runtime.schedule.steps import Step, View
 
 _LOOP, _BRANCH = 0, 1
 _HEADER, _BLOCK_HEADER = 4, 6
-"""A table begins with its length, the address of the slots' addresses, that of the pool, and its threads."""
+"""A table begins with its length, the addresses of the slots and of the pool, and its threads."""
 
 
 class Table:

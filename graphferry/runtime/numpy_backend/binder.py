@@ -78,7 +78,7 @@ class Binder:
         except (*BAD_DATA, *BUGS) as error:
             raise (at_node(*step.node.origin, error) if step.node else error) from error
         calls, self._calls = self._calls, outer
-        if step.is_fixed:
+        if self.sizes.variables and step.is_fixed:
             self.memory.fixed_calls[step, self.threads] = calls
         return calls
 

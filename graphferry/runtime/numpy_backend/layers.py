@@ -103,7 +103,7 @@ def _dense(binder: Binder, x: Array, matrix: Array, epilogue: Epilogue) -> None:
 
 def _single_row(binder: Binder, x: Array, matrix: Array, epilogue: Epilogue) -> None:
     """Its time goes into reading the weights, which is fastest if each thread reads them in order."""
-    sums, parts = epilogue.accumulator(()), []
+    sums, parts = epilogue.accumulator(()), list[Array]()
     spare = binder.scratch((binder.threads.workers, *sums.shape), sums.dtype)
     for terms in binder.shares(len(matrix), matrix.size, multiple=16):
         parts.append(spare[len(parts)] if parts else sums)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -86,7 +87,7 @@ class View:
     @property
     def form(self) -> str:
         """The same for all views with this layout in bytes, and quick to look up."""
-        self._form = self._form or repr((self.layout, self.dtype.itemsize))
+        self._form = self._form or sys.intern(repr((self.layout, self.dtype.itemsize)))
         return self._form
 
     @property
@@ -171,7 +172,7 @@ class Cell:
 Operand = View | Cell
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     kernel: Op | str
     """An op on views, or one of the schedule's own steps, such as "copy" or "scan"."""
@@ -185,12 +186,13 @@ class Step:
     """Whether it may write over what it reads, given the same layout."""
     command: Any = None
     """How the native back end runs it, if it does."""
+    _is_fixed: bool | None = field(default=None, init=False)
 
     @property
     def name(self) -> str:
         return self.kernel if isinstance(self.kernel, str) else self.kernel.name
 
-    @cached_property
+    @property
     def views(self) -> list[View]:
         return [x for x in (*self.reads, *self.writes) if isinstance(x, View)]
 
@@ -199,14 +201,17 @@ class Step:
         for block in self.blocks:
             yield from walk(block)
 
-    @cached_property
+    @property
     def is_fixed(self) -> bool:
         """Whether it is the same for all input shapes."""
-        return not any(
-            is_symbolic((x.layout, x.buffer.size, *step.attrs.values())) or x.has_symbolic_contents
-            for step in self.walk()
-            for x in step.views
-        )
+        if self._is_fixed is None:
+            self._is_fixed = not any(
+                is_symbolic((x.layout, x.buffer.size, *step.attrs.values()))
+                or x.has_symbolic_contents
+                for step in self.walk()
+                for x in step.views
+            )
+        return self._is_fixed
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
