@@ -55,3 +55,10 @@ def blank_shape(fallback: Value, shape: Shape) -> Value:
     # A fallback that does not fit is one that the core would not use.
     spare = ops.concat(ops.flatten(spare), ops.constant([0] * len(shape), INT64))
     return ops.integers([spare[axis] if n is None else n for axis, n in enumerate(shape)])
+
+
+def refined_log_softmax(y: Value, axis: int) -> Value:
+    """Runtimes round a likely class's result to 0; the other classes' probabilities give it."""
+    is_likely = y > -0.01
+    others = ops.reduce_sum(ops.select(is_likely, 0, ops.exp(y)), axis, keepdims=True)
+    return ops.select(is_likely, ops.log1p(-others), y)

@@ -49,6 +49,12 @@ def prelu(x: Value, slope: Value, /) -> Value:
     return ops.select(x < 0, x * slope, x)
 
 
+@composite("plain_log_softmax", is_registered=False)
+def plain_log_softmax(x: Value, /, axis: int) -> Value:
+    """One whose results near 0 need no refining, since they are rounded to levels."""
+    return ops.log_softmax(x, axis)
+
+
 def fuse(graph: Graph) -> Graph:
     """A simplified `graph`, with biases and activations in the layers before them."""
     graph = PADDED_CONV.apply(_in_float32(graph), folds_weights=True)
@@ -175,6 +181,13 @@ _STORED = Named("slope", Call(ops.dequantize, constant("levels"), "scale", "zero
 def _quantized_prelu(found: Match, rewriter: Rewriter) -> Value | None:
     x, slope = rewriter.new(found["x"]), rewriter.new(found["slope"])
     return prelu(x, slope) if 0 < slope.ndim <= x.ndim <= 4 else None
+
+
+@_FUSIONS.on(Call(ops.quantize, Sole(Named("y", Call(ops.log_softmax, "x"))), "scale", "zero"))
+def _quantized_log_softmax(found: Match, rewriter: Rewriter) -> Value:
+    x, scale, zero = (rewriter.new(found[name]) for name in ("x", "scale", "zero"))
+    y = plain_log_softmax(x, **found["y"].node.attrs)
+    return ops.quantize(y, scale, zero, **found["root"].node.attrs)
 
 
 _SUMS = Sole(Named("sums", Call(ops.integer_conv)))

@@ -12,6 +12,7 @@ from graphferry.exporter.late_binding import add_late_binding
 from graphferry.exporter.onnx.rules.elementwise import refuse_narrow_floats
 from graphferry.exporter.onnx.rules.shapes import axes_input
 from graphferry.exporter.onnx.target import node, to_onnx
+from graphferry.exporter.shared_forms import refined_log_softmax
 from graphferry.exporter.targets import Inexpressible, Site, made_by
 from graphferry.graph import Value
 from graphferry.graph.dtypes import BOOL, INT32, INT64, is_float, is_integer
@@ -117,7 +118,7 @@ def _position(op_type: str, x: Value, axis: int, keepdims: bool) -> Value:
 @to_onnx(ops.log_softmax)
 def log_softmax(x: Value, axis: int) -> Value:
     refuse_narrow_floats(x)
-    return node("LogSoftmax", x, axis=axis, result=x)
+    return refined_log_softmax(node("LogSoftmax", x, axis=axis, result=x), axis)
 
 
 def _running(op_type: str, x: Value, axis: int | Value, exclusive: bool, reverse: bool) -> Value:

@@ -307,11 +307,6 @@ def leaky_relu(x: Value, alpha: float) -> Value:
 
 @exports(ops.softmax)
 def softmax(x: Value, axis: int) -> Value:
+    """`log_softmax` has no such rule, since LogSoftmax's results near zero lose their digits."""
     only_if(axis in (-1, (x.rank or 0) - 1))
     return node("Softmax", x)
-
-
-@exports(ops.log_softmax)
-def log_softmax(x: Value, axis: int) -> Value:
-    only_if(axis in (-1, (x.rank or 0) - 1))
-    return node("LogSoftmax", x)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from graphferry import ops
+from graphferry.exporter.shared_forms import refined_log_softmax
 from graphferry.exporter.targets import Site, only_if
-from graphferry.exporter.tflite.fusion import ARITHMETIC, fused, prelu
+from graphferry.exporter.tflite.fusion import ARITHMETIC, fused, plain_log_softmax, prelu
 from graphferry.exporter.tflite.target import (
     Quantization,
     Quantized,
@@ -112,12 +113,17 @@ def _along_last_axis(op_type: str, x: Value, axis: int, **options: Any) -> Value
 
 
 to_tflite.rows(_along_last_axis, {ops.softmax: "SOFTMAX"}, beta=1.0)
-to_tflite.rows(_along_last_axis, {ops.log_softmax: "LOG_SOFTMAX"})
+to_tflite.rows(_along_last_axis, {plain_log_softmax: "LOG_SOFTMAX"})
 to_tflite.rows(
     lambda op_type, x, **attrs: node(op_type, x, result=x, **attrs),
     {ops.gelu: "GELU", ops.hard_swish: "HARD_SWISH", ops.leaky_relu: "LEAKY_RELU"},
 )
 to_tflite.rows(elementwise, {prelu: "PRELU"})
+
+
+@to_tflite(ops.log_softmax)
+def log_softmax(x: Value, axis: int) -> Value:
+    return refined_log_softmax(_along_last_axis("LOG_SOFTMAX", x, axis), axis)
 
 
 @to_tflite(ops.elu)
