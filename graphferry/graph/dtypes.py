@@ -24,7 +24,7 @@ FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 LEAST_INEXACT = 2**53
 """From here on, a float64 may be the rounding of another integer."""
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def as_dtype(spec: Any) -> DType:
@@ -116,8 +116,8 @@ def zeros(shape: Any, dtype: DType) -> Array:
 
 def aligned_bytes(size: int) -> Array:
     """Uninitialised, and starting on a cache line."""
-    raw = np.empty(size + _CACHE_LINE, np.uint8)
-    return raw[-raw.ctypes.data % _CACHE_LINE :][:size]
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % CACHE_LINE :][:size]
 
 
 def as_array(data: Any, dtype: Any = None) -> Array:

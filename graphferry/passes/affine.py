@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -75,14 +76,20 @@ def unpadded(x: Value) -> tuple[Value, Array] | None:
     return None if widths.min() < 0 or widths[[0, -1]].any() else (found["x"], widths[1:-1])
 
 
+def merged_padding(x: Value, padding: Any) -> tuple[Value, Array] | None:
+    """The image and the padding of a convolution of `x` that takes in the zeros added to `x`."""
+    if padding in ("same_upper", "same_lower") or (inner := unpadded(x)) is None:
+        return None
+    return inner[0], inner[1] + (0 if padding == "valid" else padding)
+
+
 @PADDED_CONV.on(Call(ops.conv, Named("x", Call(ops.pad)), "weights"))
 def _padded_conv(found: Match, rewriter: Rewriter) -> Value | None:
-    attrs, inner = found["root"].node.attrs, unpadded(found["x"])
-    if inner is None or attrs["padding"] in ("same_upper", "same_lower"):
+    attrs = found["root"].node.attrs
+    if (merged := merged_padding(found["x"], attrs["padding"])) is None:
         return None
-    padding = inner[1] + (0 if attrs["padding"] == "valid" else attrs["padding"])
-    x, weights = rewriter.new(inner[0]), rewriter.new(found["weights"])
-    return ops.conv(x, weights, **{**attrs, "padding": padding})
+    x, weights = rewriter.new(merged[0]), rewriter.new(found["weights"])
+    return ops.conv(x, weights, **{**attrs, "padding": merged[1]})
 
 
 def _fold(

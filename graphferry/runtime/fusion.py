@@ -11,7 +11,7 @@ from graphferry.graph import Graph, Node, Op, Value, current_builder
 from graphferry.graph.dtypes import FLOAT32, FLOAT64
 from graphferry.graph.text import logged
 from graphferry.ops.rules import normalize_axes
-from graphferry.passes.affine import is_linear_layer, is_per_channel, unpadded
+from graphferry.passes.affine import is_linear_layer, is_per_channel, merged_padding
 from graphferry.passes.patterns import (
     Call,
     Either,
@@ -82,9 +82,9 @@ def _convolution(found: Match, rewriter: Rewriter) -> Value | None:
     channels, geometry = x.dims[-1], dict(y.node.attrs)
     if channels is None or (channels != weights.dims[-2] and weights.dims[-2:] != (1, channels)):
         return None
-    geometry["groups"], padding = channels // weights.dims[-2], geometry["padding"]
-    if padding not in ("same_upper", "same_lower") and (inner := unpadded(x)):
-        x, widths = inner[0], inner[1] + (0 if padding == "valid" else padding)
+    geometry["groups"] = channels // weights.dims[-2]
+    if merged := merged_padding(x, geometry["padding"]):
+        x, widths = merged
         geometry["padding"] = tuple(map(tuple, widths.tolist()))
     inputs = rewriter.new(x), weights, ops.zero(y.dtype)
     return add_layer(y, *inputs, geometry=tuple(geometry.items()))

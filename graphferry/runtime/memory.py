@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from graphferry.graph.dtypes import Array, aligned_bytes
+from graphferry.graph.dtypes import CACHE_LINE, Array, aligned_bytes
 from graphferry.runtime.schedule.sizes import Sizes
 from graphferry.runtime.schedule.steps import Cell, Operand, Schedule, Step, View
 
 Derived = MutableMapping[Hashable, Array]
 """Other forms of a model's weights, which all its schedules share."""
-_CACHE_LINE = 64
 
 
 def derived(cache: Derived, weights: View, form: Hashable, make: Callable[[], Array]) -> Array:
@@ -52,7 +51,7 @@ class Scratch:
         self.data, self.used = aligned_bytes(0), 0
 
     def take(self, size: int) -> Array:
-        start, self.used = self.used, self.used + size + -size % _CACHE_LINE
+        start, self.used = self.used, self.used + size + -size % CACHE_LINE
         if self.used > len(self.data):
             self.data = aligned_bytes(2 * self.used)
         return self.data[start : start + size]

@@ -41,6 +41,8 @@ def with_late_shapes(graph: Graph) -> Graph:
 
     Read before them, it would keep them apart, or keep a float layer beside the int8 one.
     """
+    if not any(node.op is ops.shape_of for node in graph.walk()):
+        return graph
     readers: dict[Value, list[Node]] = {}
     for node in (node for node in graph.walk() if node.op is not ops.shape_of):
         for x in node.inputs:
@@ -68,8 +70,6 @@ def with_late_shapes(graph: Graph) -> Graph:
             old = reader.outputs[0]
         return ops.shape_of(new)
 
-    if not any(node.op is ops.shape_of for node in graph.walk()):
-        return graph
     return rewrite(graph, rule, folds_weights=True)
 
 

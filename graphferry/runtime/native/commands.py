@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from graphferry.graph import Op
-from graphferry.graph.dtypes import FLOAT32, INT64, Array, DType
+from graphferry.graph.dtypes import CACHE_LINE, FLOAT32, INT64, Array, DType
 from graphferry.runtime.memory import Derived, derived
 from graphferry.runtime.native.code import POINTER, WORD, Code, Number, Pointer, ceil_div
 from graphferry.runtime.native.target import Target
@@ -22,7 +22,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 KERNEL_TYPE = ir.FunctionType(WORD, [POINTER, POINTER, WORD, WORD, WORD])
 """Takes its arguments, the addresses of the slots, its part, the number of parts, and the number
 of its thread. Gives 0, or 1 if the data is at fault."""
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -133,7 +132,7 @@ class Lowering:
 
     def scratch(self, dtype: DType, size: Extent) -> tuple[View, Extent]:
         """So many elements for each thread, and the distance between those of two threads."""
-        line = _CACHE_LINE // dtype.itemsize
+        line = CACHE_LINE // dtype.itemsize
         size = ceil_div(size, line) * line
         return self.temporary(View.new(dtype, (self._threads, size))), size
 

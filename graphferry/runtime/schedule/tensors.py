@@ -9,6 +9,7 @@ import numpy as np
 
 from graphferry import ops
 from graphferry.graph import Node
+from graphferry.ops.rules import listed
 from graphferry.ops.windows import Sweep, plan_sweeps
 from graphferry.runtime import fused
 from graphferry.runtime.schedule.scheduler import Scheduler, schedules
@@ -30,9 +31,9 @@ def _in_memory(x: View) -> View:
 
 
 def _axes(axes: Any, rank: int) -> list[int] | None:
-    listed = [axes] if isinstance(axes, int) else axes
-    found = [axis % rank for axis in listed if -rank <= axis < rank]
-    return found if len(set(found)) == len(listed) else None
+    given = listed(axes)
+    found = [axis % rank for axis in given if -rank <= axis < rank]
+    return found if len(set(found)) == len(given) else None
 
 
 @schedules(ops.stop_gradient)
